@@ -1,0 +1,213 @@
+"""The verbs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from typing import Any, TypeVar
+
+from tensorkeep import arguments, restoring
+from tensorkeep.arrays import cast
+from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.errors import CorruptError, naming, printable, warn
+from tensorkeep.locations import Location, Place
+from tensorkeep.stores.base import IO
+from tensorkeep.transfer import reads
+from tensorkeep.transfer.progress import Progress, metering
+from tensorkeep.transfer.source import ReplacedError, Source
+from tensorkeep.tree.build import Builder, Options
+from tensorkeep.tree.encode import encode
+from tensorkeep.tree.patterns import Rename
+from tensorkeep.tree.permit import Permit
+from tensorkeep.tree.selection import Selection
+
+T = TypeVar("T")
+_ATTEMPTS = 5
+
+
+def save(
+    state: Any,
+    dest: Location,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_file_size: int | str | None = None,
+    durable: bool = True,
+    progress: Progress = None,
+    io: IO = "auto",
+) -> None:
+    """Save a state. A path is replaced in one step, and holds either the old checkpoint or the new one.
+
+    Args:
+        state: Any nesting of containers, tensors and objects. An object with `state_dict()` and
+            `load_state_dict()` is saved as its state dict.
+        dest: A path, or a binary file object, which need not be seekable.
+        metadata: Strings to keep in the header, as in safetensors.
+        max_file_size: Write a folder whose data files have at most this size: bytes, or text such as "5GB".
+        durable: Return only once the checkpoint would survive a power cut.
+        progress: True for a bar, or a function that is given the bytes done and their total.
+        io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
+
+    Raises:
+        UnsupportedError: A value cannot be stored. Nothing has been written.
+        LimitError: The state is past a limit of the format. Nothing has been written.
+    """
+    place = Place(dest, "write", io)
+    fields, limit = arguments.metadata(metadata), arguments.file_size(max_file_size)
+    with naming(place.name), metering(progress, "saving") as meter:
+        place.write(encode(state), fields, limit, durable, meter)
+
+
+def load(
+    source: Location,
+    *,
+    subtree: str | None = None,
+    only: str | Iterable[str] | None = None,
+    rename: Rename | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    framework: str | None = None,
+    mmap: bool = False,
+    verify: bool | None = None,
+    allow: Iterable[Any] = (),
+    trust: bool = False,
+    format: str | None = None,
+    progress: Progress = None,
+    io: IO = "auto",
+) -> Any:
+    """Load a state as it was saved: types, key order, bits, strides and ties.
+
+    Args:
+        source: A path, or a binary file object, which need not be seekable.
+        subtree: Return only the part at this path, such as "model".
+        only: Keep only the leaves whose path matches one of these globs.
+        rename: `{old_prefix: new_prefix}`, or a function from a path to a new one or to None.
+        device: Where torch tensors go. By default, the CPU.
+        dtype: Cast floating tensors of 16 bits or more, except 0-d ones and those inside objects.
+        framework: "numpy" or "torch". By default, each tensor returns in the one that saved it.
+        mmap: Map the file copy-on-write, and so read it only as it is used.
+        verify: Check every byte against its checksum. By default yes, except for what is mapped.
+        allow: Classes, functions or dotted names that may be built. Any other object is an `Opaque`.
+        trust: Build anything, as pickle would. A file can then run any code.
+        format: "tensorkeep" or "safetensors". By default, the content tells.
+        progress: True for a bar, or a function that is given the bytes done and their total.
+        io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
+
+    Raises:
+        CorruptError: The checkpoint is damaged.
+        FormatError: It is not a checkpoint, or it comes from a newer release.
+        MismatchError: `subtree` or `only` matches nothing, `rename` collides, or `dtype` overflows.
+    """
+    place, permit = Place(source, "read", io), Permit(allow, trust=trust)
+    target_device = arguments.device(device, framework)
+    target_dtype = None if dtype is None else cast.parse_target(dtype)
+    globs = only if only is None or isinstance(only, str) else list(only)
+
+    def read(opened: Source) -> Any:
+        if subtree is None and only is None:
+            opened.check_length()
+        selection = Selection(opened.manifest, subtree)
+        if globs is not None:
+            selection.keep(globs)
+        if rename is not None:
+            selection.rename(rename)
+        with metering(progress, "loading") as meter:
+            options = Options(permit, framework, target_dtype, target_device, mmap, verify, meter)
+            builder = Builder(opened, selection.nodes, selection.root, options)
+            (state,) = builder.build([selection.root])
+        builder.warn_of_opaque()
+        return state
+
+    return _read_whole(place, format, read)
+
+
+def restore(
+    target: T,
+    source: Location,
+    *,
+    subtree: str | None = None,
+    skip: str | Iterable[str] = (),
+    rename: Rename | None = None,
+    strict: bool = True,
+    dtype: Any = None,
+    allow: Iterable[Any] = (),
+    trust: bool = False,
+    progress: Progress = None,
+    io: IO = "auto",
+) -> T:
+    """Fill `target` in place from a checkpoint, and return it. What is immutable in it is rebuilt.
+
+    Args:
+        target: A state like the saved one: containers of models, optimizers, tensors and plain values.
+        source: A path, or a binary file object, which need not be seekable.
+        subtree: Restore from the part at this path, such as "model".
+        skip: Globs of paths that are neither read nor changed.
+        rename: `{old_prefix: new_prefix}`, or a function from a saved path to the target's or to None.
+        strict: If False, what does not fit is skipped and listed in one warning.
+        dtype: Let floating tensors be cast to this dtype, where the target has it.
+        allow: Classes, functions or dotted names that may be built.
+        trust: Build anything, as pickle would. A file can then run any code.
+        progress: True for a bar, or a function that is given the bytes done and their total.
+        io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
+
+    Raises:
+        MismatchError: The target does not fit. It lists every difference, and nothing has changed.
+        CorruptError: The checkpoint is damaged. It says so if the target may be partly written.
+    """
+    place, permit = Place(source, "read", io), Permit(allow, trust=trust)
+    target_dtype = None if dtype is None else cast.parse_target(dtype)
+    with naming(place.name), closing(place.open(None, hold=True)) as opened, metering(progress, "restoring") as meter:
+        if subtree is None and not skip:
+            opened.check_length()
+        options = Options(permit, dtype=target_dtype, meter=meter)
+        filled: T = restoring.restore(target, opened, options, subtree=subtree, skip=skip, rename=rename, strict=strict)
+        opened.finish()
+        return filled
+
+
+def open(source: Location, *, format: str | None = None, io: IO = "auto") -> Checkpoint:
+    """Read a checkpoint's index, and leave its tensors to be read or sliced on demand.
+
+    A file object that cannot seek keeps in memory what has been read past, until the checkpoint is closed.
+    """
+    place = Place(source, "read", io)
+    with naming(place.name):
+        opened = place.open(format, hold=True)
+        try:
+            opened.check_length()
+        except BaseException:
+            opened.close()
+            raise
+    return Checkpoint(opened)
+
+
+def verify(source: Location, *, progress: Progress = None, io: IO = "auto") -> None:
+    """Read every byte of a checkpoint, in little memory.
+
+    Raises:
+        CorruptError: It lists all the damage.
+    """
+
+    def survey(opened: Source) -> None:
+        with metering(progress, "verifying") as meter:
+            damage = reads.find_damage(opened, meter)
+        if damage:
+            lines = "".join(f"\n  {line}" for line in damage)
+            raise CorruptError(f"the checkpoint is damaged:{lines}\nOther tensors can still be read with only=[...].")
+        if not opened.has_checksums:
+            warn(f"{printable(opened.name)}: {opened.format} has no checksums, so only its structure was checked.")
+
+    _read_whole(Place(source, "read", io), None, survey)
+
+
+def _read_whole(place: Place, format: str | None, read: Callable[[Source], T]) -> T:
+    """Start again if a newer save takes the checkpoint away in the middle."""
+    attempts = 0
+    with naming(place.name):
+        while True:
+            try:
+                with closing(place.open(format, hold=False)) as opened:
+                    result = read(opened)
+                    opened.finish()
+                    return result
+            except ReplacedError:
+                attempts += 1
+                if attempts >= _ATTEMPTS:
+                    raise

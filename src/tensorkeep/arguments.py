@@ -1,0 +1,58 @@
+"""Checks the verbs' options, so that a slip is refused before any work."""
+
+import operator
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from tensorkeep import arrays
+from tensorkeep.format import header, paths
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+def file_size(size: int | float | str | None) -> int | None:
+    """Bytes from a number, or from text such as "5GB" (powers of 1000) or "512 MiB" (powers of 1024)."""
+    if size is None:
+        return None
+    count = 0
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size):
+            power = " kmgt".index((match[2] or " ").lower())
+            count = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    elif isinstance(size, float):
+        count = int(size) if size.is_integer() else 0
+    elif not isinstance(size, bool):
+        count = operator.index(size)
+    if count <= 0:
+        raise ValueError(f"max_file_size must be a positive number of bytes, or text such as '5GB', not {size!r}")
+    return count
+
+
+def metadata(given: Mapping[str, str] | None) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"metadata must be a dict of strings, not {type(given).__name__}")
+    for key, value in given.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(
+                f"metadata must map strings to strings, and {key!r} does not. Other values go in the state."
+            )
+        if key.startswith(header.KEY_PREFIX):
+            raise ValueError(f"metadata keys that begin with {header.KEY_PREFIX!r} are reserved: {key!r}")
+        if not paths.is_utf8(key) or not paths.is_utf8(value):
+            raise ValueError(f"metadata must be valid Unicode, and {key!r} has a lone surrogate")
+    return {str.__str__(key): str.__str__(value) for key, value in given.items()}
+
+
+def device(given: Any, framework: str | None) -> Any:
+    """A torch device, or None for the host."""
+    if framework is not None:
+        arrays.check_framework(framework)
+    if given is None or str(given) == "cpu":
+        return None
+    if framework == "numpy":
+        raise ValueError(f"NumPy arrays live on the CPU, so framework='numpy' cannot go with device={given!r}")
+    return arrays.adapter("torch").device(given)

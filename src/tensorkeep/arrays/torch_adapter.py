@@ -1,0 +1,171 @@
+"""torch's dense tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorkeep import dtypes, memory, strides
+from tensorkeep.arrays import torch_kinds
+from tensorkeep.arrays.base import Adapter, Array, Block, HostArray, UnstorableError
+from tensorkeep.dtypes import DType
+from tensorkeep.format.forms import Form
+from tensorkeep.format.manifest import Tensor, View
+from tensorkeep.memory import Bytes
+from tensorkeep.strides import Shape
+from tensorkeep.transfer.writes import Content
+
+_TO_TORCH = {dtype: getattr(torch, name) for name, dtype in dtypes.NAMED.items() if hasattr(torch, name)}
+_FROM_TORCH = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_NO_DATA = np.empty(0, np.uint8)
+
+
+class _CopiedArray(Array):
+    """A tensor whose values only torch can give: on a device, or with a pending conjugation or negation.
+
+    It is copied a chunk at a time on the caller's thread, and so after the work queued on its stream.
+    """
+
+    any_thread = False
+
+    def __init__(self, node: Tensor, dtype: DType, steps: Shape, tensor: torch.Tensor) -> None:
+        self._pending = tensor.is_conj() or tensor.is_neg()
+        space = None if self._pending else (node.device, tensor.untyped_storage()._cdata)
+        super().__init__(node, dtype, tuple(tensor.shape), steps, space, int(tensor.storage_offset()) * dtype.itemsize)
+        self._tensor = tensor.detach()
+
+    def fill(self, start: int, out: Bytes) -> None:
+        # torch has no copy for its rarer dtypes, but every device can copy integers.
+        values = self._tensor if self._pending else self._tensor.view(_SAME_SIZE[self.dtype.itemsize])
+        flat = torch.frombuffer(out, dtype=values.dtype)
+        first = start // self.dtype.itemsize
+        for box in strides.boxes(self.shape, first, first + len(flat)):
+            part = values[box]
+            flat[: part.numel()].view(part.shape).copy_(part)
+            flat = flat[part.numel() :]
+
+    def span(self, low: int, high: int) -> Content:
+        return ADAPTER.describe(torch_kinds.over(self._tensor.untyped_storage(), torch.uint8, low, (high - low,), (1,)))
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+    kinds = torch_kinds.KINDS
+
+    def split(self, value: Any) -> Array | Form | None:
+        plain = torch_kinds.is_dense(value) and not value.is_meta and not value.__dict__
+        return self.describe(value) if plain else torch_kinds.split(value)
+
+    def describe(self, tensor: torch.Tensor) -> Array:
+        dtype = _FROM_TORCH.get(tensor.dtype)
+        if dtype is None:
+            raise UnstorableError(f"its dtype {tensor.dtype} is unknown")
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        node = Tensor(0, self.name, None, device, tensor.requires_grad, type(tensor) is torch.nn.Parameter)
+        shape, steps = tuple(tensor.shape), tuple([step * dtype.itemsize for step in tensor.stride()])
+        try:
+            storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        except RuntimeError:
+            raise UnstorableError("it has no memory of its own, as inside vmap or grad") from None
+        needed = strides.reach(shape, steps, dtype.itemsize)[1]
+        freed = not address or tensor.storage_offset() * dtype.itemsize + needed > storage.nbytes()
+        if freed and needed and not tensor.is_meta:
+            raise UnstorableError("its memory has been freed, as FSDP does between steps")
+        if device != "cpu" or tensor.is_conj() or tensor.is_neg():
+            return _CopiedArray(node, dtype, steps, tensor)
+        return HostArray(node, dtype, shape, steps, address, storage)
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype in _TO_TORCH
+
+    def empty(self, dtype: DType, shape: Shape, steps: Shape | None = None, device: Any = None) -> Block:
+        # Named, so that neither `torch.set_default_device` nor `with torch.device(...)` has a say.
+        where = "meta" if device is not None and torch.device(device).type == "meta" else "cpu"
+        try:
+            if steps is None:
+                tensor = torch.empty(shape, dtype=_TO_TORCH[dtype], device=where)
+            else:
+                steps = tuple(step // dtype.itemsize for step in steps)
+                tensor = torch.empty_strided(shape, steps, dtype=_TO_TORCH[dtype], device=where)
+        except RuntimeError as error:
+            raise MemoryError(str(error)) from None
+        if where == "meta":
+            return Block(_NO_DATA, tensor)
+        storage = tensor.untyped_storage()
+        return Block(memory.at(tensor.data_ptr(), storage.nbytes(), storage), tensor)
+
+    def can_view(self, view: View) -> bool:
+        return strides.in_whole_elements((view.offset, *view.strides), dtypes.lookup(view.dtype).itemsize)
+
+    def view(self, block: Block, view: View) -> Any:
+        dtype = dtypes.lookup(view.dtype)
+        steps = tuple(step // dtype.itemsize for step in view.strides)
+        return torch_kinds.over(_storage(block), _TO_TORCH[dtype], view.offset // dtype.itemsize, view.shape, steps)
+
+    def dress(self, tensor: Any, node: Tensor) -> Any:
+        return torch_kinds.dress(tensor, node.requires_grad, node.parameter)
+
+    def device(self, given: Any) -> Any:
+        try:
+            device = torch.empty(0, device=given).device
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise ValueError(f"torch cannot use device={given!r} here: {str(error).splitlines()[0]}") from None
+        return None if device.type == "cpu" else device
+
+    def move(self, block: Block, device: Any) -> Block:
+        storage = _storage(block)
+        return Block(_NO_DATA, torch_kinds.over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).to(device))
+
+    def target(self, value: Any) -> Array | None:
+        return self.describe(value) if torch_kinds.is_dense(value, subclasses=True) else None
+
+    def is_writable(self, tensor: Any) -> bool:
+        return True
+
+    def assign(self, tensor: Any, values: Any) -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if torch_kinds.is_dense(tensor, subclasses=True) and 0 in tensor.stride():
+                # An expanded axis has one row of memory, and torch refuses to write it many times over.
+                once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+                tensor, values = tensor[once], values[once]
+            elif tensor.layout in torch_kinds.COMPRESSED:
+                tensor.resize_as_sparse_(values)
+            tensor.copy_(values)
+
+    def mark_written(self, tensor: Any) -> None:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+    def give_memory(self, tensors: Sequence[Any], aliases: Sequence[Any]) -> None:
+        def origin(tensor: torch.Tensor) -> tuple[int, int]:
+            return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+
+        bare = {id(tensor): tensor for tensor in tensors if tensor.is_meta}
+        wanted = set(map(origin, bare.values()))
+        dense = (alias for alias in aliases if torch_kinds.is_dense(alias, subclasses=True))
+        bare.update({id(alias): alias for alias in dense if alias.is_meta and origin(alias) in wanted})
+        # All the old storages stay alive meanwhile, since their addresses tell them apart.
+        old = [tensor.untyped_storage() for tensor in bare.values()]
+        sizes = {storage._cdata: storage.nbytes() for storage in old}
+        blocks = {key: self.empty(dtypes.BYTE, (size,)) for key, size in sizes.items()}
+        # Views first: a tensor cannot be swapped while a view refers to it.
+        for tensor in sorted(bare.values(), key=lambda tensor: tensor._base is None):
+            key, offset = origin(tensor)
+            memory.prefer_huge_pages(blocks[key].data)
+            real = torch_kinds.over(_storage(blocks[key]), tensor.dtype, offset, tensor.shape, tensor.stride())
+            real = torch.Tensor._make_subclass(type(tensor), real, tensor.requires_grad)
+            real.__dict__.update(tensor.__dict__)
+            # The object stays the same one, so modules and optimizers that hold it see the new memory.
+            torch.utils.swap_tensors(tensor, real)
+            del real
+
+
+def _storage(block: Block) -> torch.UntypedStorage:
+    if isinstance(block.owner, torch.Tensor):
+        return block.owner.untyped_storage()
+    return torch.from_numpy(block.data).untyped_storage()
+
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,83 @@
+"""torch's modules and optimizers. Nothing here imports torch: it is only met in a process that has."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+# Each wrapper's module, its class, and the child that it wraps.
+_WRAPPERS = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+)
+
+
+def is_module(value: Any) -> bool:
+    return _is_a(value, "torch.nn", "Module")
+
+
+def is_tensor(value: Any) -> bool:
+    return _is_a(value, "torch", "Tensor")
+
+
+def is_generator(value: Any) -> bool:
+    return _is_a(value, "torch", "Generator")
+
+
+def is_uninitialized(value: Any) -> bool:
+    return _is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
+
+
+def optimizer_parameters(value: Any, state: Any) -> list[list[Any]] | None:
+    """An optimizer's parameters by group, if `state` has the usual form, which lists them by position."""
+    if not _is_a(value, "torch.optim", "Optimizer") or not isinstance(state, dict):
+        return None
+    groups = [list(group["params"]) for group in value.param_groups]
+    usual = isinstance(state.get("state"), dict) and slot_ids(state.get("param_groups")) is not None
+    return groups if usual and list(map(len, groups)) == [len(g["params"]) for g in state["param_groups"]] else None
+
+
+def slot_ids(groups: Any) -> list[list[int]] | None:
+    """The numbers that a state dict's `param_groups` give the parameters."""
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        return None
+    ids = [group.get("params") for group in groups]
+    return ids if all(isinstance(row, list) and all(type(slot) is int for slot in row) for row in ids) else None
+
+
+def own_tensors(module: Any) -> Iterator[tuple[str, Any]]:
+    """Parameters and buffers, under keys that no wrapper shows in."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        yield locate(module, name)[0], tensor
+
+
+def has_wrappers(module: Any) -> bool:
+    return any(_wrapped_child(child) for child in module.modules())
+
+
+def locate(module: Any, key: str) -> tuple[str, Any]:
+    """A state dict's key without the wrappers on its way, and the module that it belongs to."""
+    parts, kept = key.split("."), []
+    while parts:
+        part, inner = parts[0], _wrapped_child(module)
+        if inner and part != inner:  # the wrapper has already left its name out
+            module = module._modules[inner]
+        elif module._modules.get(part) is None:
+            break
+        else:
+            module = module._modules[parts.pop(0)]
+            kept += [] if inner else [part]
+    return ".".join(kept + parts), module
+
+
+def resizes_on_load(module: Any) -> bool:
+    """Whether a module has its own way of loading, as observers do, whose buffers start empty."""
+    return type(module)._load_from_state_dict is not sys.modules["torch.nn"].Module._load_from_state_dict
+
+
+def _wrapped_child(module: Any) -> str | None:
+    return next((child for home, name, child in _WRAPPERS if _is_a(module, home, name)), None)
+
+
+def _is_a(value: Any, home: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(home), name, ()))

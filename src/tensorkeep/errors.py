@@ -1,0 +1,78 @@
+"""The errors and the warning. Each holds one message and nothing else, so that it pickles."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_QUOTED_CHARACTERS = 300
+
+
+class TensorkeepError(Exception):
+    """The base of every error that tensorkeep defines."""
+
+    _names_file = False
+
+
+class CorruptError(TensorkeepError):
+    """The checkpoint is damaged, is cut short or lacks a data file."""
+
+
+class FormatError(TensorkeepError):
+    """This is not a checkpoint, or it comes from a newer release."""
+
+
+class MismatchError(TensorkeepError):
+    """The checkpoint does not fit the target or the request."""
+
+
+class LimitError(TensorkeepError):
+    """The state or the file is past one of the format's limits."""
+
+
+class UnsupportedError(TensorkeepError):
+    """A value cannot be stored, or cannot be built here."""
+
+
+class TensorkeepWarning(UserWarning):
+    """The call succeeded, but its result may not be all that the caller expects."""
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quote(text: str) -> str:
+    """Show a name from a file or a state: quoted, escaped and of bounded length."""
+    if len(text) > _QUOTED_CHARACTERS:
+        half = _QUOTED_CHARACTERS // 2
+        text = f"{text[:half]}...{text[-half:]}"
+    return repr(text)
+
+
+def place(path: str) -> str:
+    """Name a path of the tree in a sentence."""
+    return quote(path) if path else "the root"
+
+
+@contextmanager
+def naming(file: str) -> Iterator[None]:
+    """Put the file's name in front of our errors, so that the layers below need not know it."""
+    try:
+        yield
+    except TensorkeepError as error:
+        if not error._names_file:
+            error.args = (f"{printable(file)}: {error}",)
+            error._names_file = True
+        raise
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into the package."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorkeep":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TensorkeepWarning, stacklevel=level)

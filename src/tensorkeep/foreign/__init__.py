@@ -1,0 +1,1 @@
+"""Files that other libraries wrote: one module for each format."""

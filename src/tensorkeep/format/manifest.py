@@ -1,0 +1,169 @@
+"""The manifest: the tree as a flat table of inert nodes, and where each stored tensor lies.
+
+Nodes refer to each other by index, which covers shared references, cycles and depth.
+"""
+
+import math
+from typing import Annotated, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tensorkeep import dtypes
+from tensorkeep.errors import CorruptError, LimitError
+from tensorkeep.format import limits
+from tensorkeep.strides import c_strides
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=limits.SIZE)]
+Stride: TypeAlias = Annotated[int, Meta(ge=-limits.SIZE, le=limits.SIZE)]
+
+
+class _Row(Struct, array_like=True, gc=False):
+    """Rows are JSON arrays, since a manifest may have millions of them."""
+
+
+class Piece(_Row):
+    """An entry that holds a stored tensor's bytes from `start` up to the next piece."""
+
+    entry: str
+    file: Count = 0
+    start: Count = 0
+
+
+class Stored(_Row):
+    """Values in C order, and the strides that they had in memory if those were others."""
+
+    dtype: str
+    shape: tuple[Count, ...]
+    pieces: list[Piece]
+    strides: tuple[Count, ...] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.lookup(self.dtype).itemsize
+
+    def whole(self) -> "View":
+        """All of it, as it lies in its entries."""
+        strides = c_strides(self.shape, dtypes.lookup(self.dtype).itemsize)
+        return View(self.dtype, self.shape, strides)
+
+
+class View(Struct, array_like=True, frozen=True, gc=False):
+    """A strided tensor within a stored tensor's bytes."""
+
+    dtype: str
+    shape: tuple[Count, ...]
+    strides: tuple[Stride, ...]
+    offset: Count = 0
+
+
+class Tensor(_Row, tag="tensor"):
+    stored: Count
+    framework: str
+    view: View | None = None
+    device: str = "cpu"
+    requires_grad: bool = False
+    parameter: bool = False
+    big_endian: bool = False
+
+
+class Scalar(_Row, tag="scalar"):
+    """A small value that JSON would not keep exactly, as its bytes."""
+
+    kind: str
+    data: bytes
+
+
+class Blob(_Row, tag="blob"):
+    """A large value, whose bytes are a stored tensor."""
+
+    kind: str
+    stored: Count
+
+
+class Composite(_Row, tag="composite"):
+    """A value made from `args`, and then given its items, its pairs and its state."""
+
+    kind: str
+    args: tuple[Count, ...] = ()
+    items: tuple[Count, ...] = ()
+    keys: tuple[Count, ...] = ()
+    values: tuple[Count, ...] = ()
+    state: Count | None = None
+    name: str = ""  # "module:qualified.name", for a class or function outside the closed table
+
+    def held(self) -> tuple[int, ...]:
+        """The nodes that go in once it is made. Only these may lead back to it."""
+        state = () if self.state is None else (self.state,)
+        return self.items + self.keys + self.values + state
+
+
+Node: TypeAlias = bool | int | str | Tensor | Scalar | Blob | Composite | None
+
+
+class Slot(_Row):
+    """One of an optimizer's parameters: its shape, and its node if it was saved too."""
+
+    shape: tuple[Count, ...]
+    parameter: Count | None = None
+
+
+class Optimizer(_Row):
+    """The node of an optimizer's state dict, and its slots in the order of its groups."""
+
+    node: Count
+    slots: list[Slot]
+
+
+class DataFile(Struct):
+    name: str
+    size: Count
+    checksum: str  # of its header, which holds the checksums of its chunks
+
+
+class Manifest(Struct, omit_defaults=True):
+    root: Count
+    nodes: list[Node]
+    tensors: list[Stored]
+    optimizers: list[Optimizer] = []
+    files: list[DataFile] | None = None  # None in a single file, whose entries are its own
+
+    def view(self, tensor: Tensor) -> View:
+        """Where a tensor's values lie within its stored tensor."""
+        return tensor.view or self.tensors[tensor.stored].whole()
+
+
+# The kinds whose children a path, a selection and a restore reach one by one.
+MAPPINGS = frozenset({"dict", "OrderedDict", "defaultdict", "Counter", "Namespace", "SimpleNamespace"})
+SEQUENCES = frozenset({"list", "deque", "tuple", "namedtuple"})
+CONTAINERS = MAPPINGS | SEQUENCES
+# The kinds that dress up the one tensor that is their first argument, which keeps their path.
+DRESSED = frozenset({"attributes", "torch.subclass", "numpy.subclass", "numpy.matrix", "numpy.recarray"})
+
+_decoder = msgspec.json.Decoder(Manifest)
+
+
+def encode(manifest: Manifest) -> bytes:
+    text = msgspec.json.encode(manifest)
+    check_size(len(text))
+    return text
+
+
+def decode(text: bytes | str | memoryview) -> Manifest:
+    """Parse a manifest. Its references and sizes are still to be checked."""
+    try:
+        return _decoder.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise malformed(ascii(str(error)[:200])) from None
+
+
+def check_size(size: int) -> None:
+    if size > limits.MANIFEST_BYTES:
+        raise LimitError(
+            f"the manifest takes {size:,} bytes, and the limit is {limits.MANIFEST_BYTES:,}. "
+            "Keep many small values in arrays."
+        )
+
+
+def malformed(reason: str) -> CorruptError:
+    return CorruptError(f"the manifest is malformed ({reason}). Use another copy of the checkpoint.")

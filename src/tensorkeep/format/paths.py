@@ -1,0 +1,170 @@
+"""Paths in a table of nodes, and the entry names that come from them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from tensorkeep.errors import LimitError
+from tensorkeep.format import scalars
+from tensorkeep.format.manifest import CONTAINERS, DRESSED, Blob, Composite, Node, Scalar, Tensor
+
+RESERVED = "__tensorkeep__/"  # begins the name of every entry that is not exactly its path's tensor
+
+_LONGEST_PATH = 1024
+_KEPT_OF_PATH = 256
+_LONGEST_TUPLE_KEY = 16
+# Shared containers multiply paths: sixty lists can have 2**60 of them.
+_SPARE_PATHS = 200_000
+_PATHS_FOR_EACH_REFERENCE = 8
+
+
+class Visit(NamedTuple):
+    path: str
+    node: int
+    repeated: bool  # under a container that an earlier path has reached
+
+
+def join(path: str | None, label: str) -> str:
+    """A child's path, of bounded length. The root's own path is None here, as "" is a key too."""
+    joined = label if path is None else f"{path}/{label}"
+    return joined if len(joined) <= _LONGEST_PATH else _disguise(joined, 0)
+
+
+def key_label(nodes: Sequence[Node], key: int, position: int) -> str:
+    """A dict key as a path spells it."""
+    node = nodes[key]
+    if type(node) is str:
+        return node if len(node) <= _LONGEST_PATH else _disguise(node[: 16 * _LONGEST_PATH], 0)
+    if type(node) is Composite and node.kind == "tuple" and len(node.args) <= _LONGEST_TUPLE_KEY:
+        parts = [_plain_text(nodes[part]) for part in node.args]
+        if None not in parts:
+            return f"({', '.join(map(str, parts))})"
+    return _plain_text(node) or f"<key {position}>"
+
+
+def children(nodes: Sequence[Node], node: Composite) -> Iterator[tuple[str | None, int]]:
+    """Each child with its label. A child with no label has its parent's path."""
+    if node.kind == "namedtuple":
+        # Its arguments are its field names and then as many values.
+        count = len(node.args) // 2
+        for position in range(count):
+            yield key_label(nodes, node.args[position], position), node.args[count + position]
+    elif node.kind in DRESSED or node.kind in ("deque", "defaultdict"):
+        yield from ((None, arg) for arg in node.args)
+    else:
+        yield from ((str(position), arg) for position, arg in enumerate(node.args))
+    yield from ((str(position), item) for position, item in enumerate(node.items))
+    for position, (key, value) in enumerate(zip(node.keys, node.values, strict=True)):
+        yield key_label(nodes, key, position), value
+        if type(nodes[key]) in (Composite, Tensor, Blob):
+            yield f"<key {position}>", key
+    if node.state is not None:
+        yield None, node.state
+
+
+class PathBudget:
+    """Keeps the work of listing every path in proportion to the size of the table."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        references = sum(len(n.args) + len(n.held()) for n in nodes if type(n) is Composite)
+        self._left = _SPARE_PATHS + _PATHS_FOR_EACH_REFERENCE * references
+
+    def spend(self, count: int = 1) -> None:
+        self._left -= count
+        if self._left < 0:
+            raise LimitError(
+                "shared containers give this tree too many paths to list. Load it whole, or take a part with subtree=."
+            )
+
+
+def walk(nodes: Sequence[Node], root: int, path: str | None = None, *, repeat: bool = False) -> Iterator[Visit]:
+    """Every node under `root`, depth first.
+
+    A shared node is met under each parent but entered once. With `repeat`, a plain container is
+    entered on each path that is not a cycle.
+    """
+    budget = PathBudget(nodes) if repeat else None
+    entered: set[int] = set()
+    ancestors: set[int] = set()
+    first: Iterator[tuple[str | None, int]] = iter([(None, root)])
+    stack = [(-1, path, False, first)]
+    while stack:
+        parent, path, repeated, rest = stack[-1]
+        for label, index in rest:
+            here = path if label is None else join(path, label)
+            if budget:
+                budget.spend()
+            yield Visit(here or "", index, repeated)
+            node = nodes[index]
+            if type(node) is Composite and index not in ancestors:
+                again = index in entered
+                if not again or (repeat and (node.kind in CONTAINERS or node.kind in DRESSED)):
+                    entered.add(index)
+                    ancestors.add(index)
+                    stack.append((index, here, repeated or again, children(nodes, node)))
+                    break
+        else:
+            stack.pop()
+            ancestors.discard(parent)
+
+
+def path_of(nodes: Sequence[Node], root: int, index: int) -> str:
+    """A node's first path, for a message."""
+    return next((visit.path for visit in walk(nodes, root) if visit.node == index), "")
+
+
+class Names:
+    """Gives out distinct names that safetensors accepts: the path itself wherever it can be."""
+
+    def __init__(self) -> None:
+        self._taken = {"__metadata__"}
+        self._clashes: Counter[str] = Counter()
+
+    def take(self, path: str) -> str:
+        name = path
+        while name in self._taken or name.startswith(RESERVED) or not is_utf8(name):
+            self._clashes[path] += 1
+            name = _disguise(path, self._clashes[path])
+        self._taken.add(name)
+        return name
+
+
+def tensor_names(nodes: Sequence[Node], visits: Sequence[Visit]) -> dict[str, int]:
+    """The tensors among `visits`, by name. Repeated paths choose last, and so change no other name."""
+    found = [visit for visit in visits if type(nodes[visit.node]) is Tensor]
+    names = Names()
+    first = [None if visit.repeated else names.take(visit.path) for visit in found]
+    pairs = zip(first, found, strict=True)
+    return {names.take(visit.path) if name is None else name: visit.node for name, visit in pairs}
+
+
+def reserved_name(role: str, name: str) -> str:
+    return f"{RESERVED}{role}/{name}"
+
+
+def entry_path(entry: str) -> str:
+    """The path that an entry was named after."""
+    if not entry.startswith(RESERVED):
+        return entry
+    role, slash, path = entry.removeprefix(RESERVED).partition("/")
+    return path if slash else role
+
+
+def is_utf8(text: str) -> bool:
+    return text.isascii() or text.encode("utf-8", "ignore").decode() == text
+
+
+def _disguise(path: str, attempt: int) -> str:
+    digest = xxhash.xxh3_64_hexdigest(scalars.CODECS["str"].encode(path), seed=attempt)
+    start = path[:_KEPT_OF_PATH].encode("utf-8", "replace").decode()
+    return f"{start.replace(RESERVED, 'tensorkeep/')}~{digest}"
+
+
+def _plain_text(node: Node) -> str | None:
+    if type(node) is Scalar:
+        return str(scalars.decode(node)) if len(node.data) <= _KEPT_OF_PATH else None
+    if type(node) is str:
+        return repr(node[:_KEPT_OF_PATH])
+    return None if isinstance(node, (Composite, Tensor, Blob)) else str(node)

@@ -1,0 +1,140 @@
+"""From what a caller passes as `dest` or `source` to a store, a format and a way of writing."""
+
+import io
+import os
+import re
+import stat
+from contextlib import ExitStack, closing
+from typing import IO as FileObject
+from typing import Any, TypeAlias, get_args
+
+from tensorkeep.errors import FormatError, UnsupportedError
+from tensorkeep.foreign import safetensors, strangers
+from tensorkeep.native import commit, plan, reader
+from tensorkeep.stores import stream
+from tensorkeep.stores.base import IO, Store
+from tensorkeep.stores.local import LocalStore
+from tensorkeep.transfer.prefix import Prefix
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import ReplacedError, Source
+from tensorkeep.tree.encode import Encoded
+
+Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | FileObject[bytes] | io.IOBase
+
+_FORMATS = ("tensorkeep", "safetensors")
+_REREADS = 100  # of a folder that newer saves keep replacing
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+class Place:
+    """A path or a binary file object."""
+
+    def __init__(self, location: Any, method: str, mode: IO) -> None:
+        """`method` is what a file object must have: "read" or "write"."""
+        if mode not in get_args(IO):
+            raise ValueError(f"io must be 'auto', 'direct' or 'buffered', not {mode!r}")
+        self._mode = mode
+        self._file = None
+        if isinstance(location, (str, bytes, os.PathLike)):
+            self.name = os.fsdecode(location)
+            if scheme := _URL.match(self.name):  # the rest may hold a secret
+                raise UnsupportedError(f"this release cannot reach {scheme[0]} URLs. Pass a path or an open file.")
+        elif isinstance(location, io.TextIOBase):
+            raise TypeError("a checkpoint is binary: open the file with 'rb' or 'wb'")
+        elif hasattr(location, method) or (method == "read" and hasattr(location, "readinto")):
+            self._file = location
+            name = getattr(location, "name", None)
+            self.name = name if isinstance(name, str) and name else f"<{type(location).__name__}>"
+        else:
+            hint = " The state comes first, then the destination." if method == "write" else ""
+            raise TypeError(f"expected a path or a binary file object, not {type(location).__name__}.{hint}")
+
+    def open(self, format: str | None, *, hold: bool) -> Source:
+        """With `hold`, a pipe keeps what it has passed, for a caller that reads more than once."""
+        if format not in (None, *_FORMATS):
+            raise ValueError(f"format must be one of {', '.join(map(repr, _FORMATS))}, not {format!r}")
+        for _ in range(_REREADS):
+            try:
+                return self._open(format, hold)
+            except ReplacedError:
+                continue
+        return self._open(format, hold)
+
+    def write(self, encoded: Encoded, metadata: dict[str, str], limit: int | None, durable: bool, meter: Meter) -> None:
+        kind = self._kind(missing_ok=True)
+        if kind == "stream":
+            if limit is not None:
+                raise ValueError("max_file_size= makes a folder, and so needs the path of one")
+            self._write_stream(plan.single_file(encoded, metadata), durable, meter)
+            return
+        if kind == "folder" and limit is None:
+            raise FormatError(
+                "this is a folder, and a save would make it a file. Pass max_file_size=, or a file's path."
+            )
+        if kind == "file" and limit is not None:
+            raise FormatError(
+                "this is a file, and max_file_size= would make it a folder. Remove it, or use a new path."
+            )
+        path = os.path.realpath(self.name)
+        if limit is None:
+            store = LocalStore(os.path.dirname(path), self._mode, durable=durable)
+            commit.write_file(store, os.path.basename(path), plan.single_file(encoded, metadata), meter)
+        else:
+            save, store = commit.FolderSave(encoded, metadata, limit), LocalStore(path, self._mode, durable=durable)
+            with store.ensure():
+                save.write(store, meter)
+
+    def _kind(self, *, missing_ok: bool) -> str:
+        if self._file is not None:
+            return "stream"
+        try:
+            mode = os.stat(self.name).st_mode
+        except FileNotFoundError:
+            if not missing_ok or not self.name:
+                raise
+            return "missing" if os.path.basename(self.name) else "folder"
+        return "folder" if stat.S_ISDIR(mode) else "file" if stat.S_ISREG(mode) else "stream"
+
+    def _write_stream(self, file: plan.FilePlan, durable: bool, meter: Meter) -> None:
+        with ExitStack() as opened:
+            writer = stream.StreamWriter(
+                self._file if self._file is not None else opened.enter_context(io.FileIO(self.name, "w"))
+            )
+            meter.expect(2 * file.size - len(file.header))  # the entries pass twice
+            file.write(writer, meter)
+            writer.finish(durable=durable)
+
+    def _open(self, format: str | None, hold: bool) -> Source:
+        kind = self._kind(missing_ok=False)
+        if kind == "folder":
+            if format == "safetensors":
+                raise FormatError('this is a folder, and format="safetensors" reads one file.')
+            return reader.open_folder(self.name, LocalStore(os.path.abspath(self.name), self._mode))
+        with ExitStack() as opened:
+            if self._file is not None:
+                file = stream.stream_reader(self._file, hold=hold)
+            elif kind == "stream":
+                file = stream.pipe_reader(self.name, hold=hold)
+            else:
+                file = LocalStore("", self._mode).open(self.name)
+            opened.enter_context(closing(file))
+            source = self._identify(Prefix(file), format)
+            opened.pop_all()
+            return source
+
+    def _identify(self, prefix: Prefix, format: str | None) -> Source:
+        if format == "safetensors":
+            return safetensors.SafetensorsSource(self.name, prefix)
+        if prefix.is_ours():
+            return reader.NativeSource(self.name, prefix, self._folder_around)
+        if not safetensors.recognises(prefix):
+            raise strangers.explain(bytes(prefix.first(strangers.LOOK_BYTES)))
+        source = safetensors.SafetensorsSource(self.name, prefix)
+        if format == "tensorkeep":
+            raise FormatError("this is a plain safetensors file, with no checksums. Leave format= out to read it.")
+        return source
+
+    def _folder_around(self) -> Store:
+        if self._kind(missing_ok=False) != "file":
+            raise FormatError("this is only the manifest of a checkpoint folder. Give the path of the folder.")
+        return LocalStore(os.path.dirname(os.path.abspath(self.name)), self._mode)

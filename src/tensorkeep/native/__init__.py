@@ -1,0 +1,1 @@
+"""Our own format: its files planned, committed and read."""

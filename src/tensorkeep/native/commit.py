@@ -1,0 +1,102 @@
+"""Replaces a checkpoint so that, whenever the writer or the power fails, the old or the new one is there.
+
+One rename is the commit, and all that it points to is durable before it. Nothing is deleted while a
+live writer, or a manifest that could still be the one on disk, needs it. No writer waits for another.
+"""
+
+from contextlib import suppress
+
+from tensorkeep.errors import FormatError, TensorkeepError, quote
+from tensorkeep.format.manifest import DataFile
+from tensorkeep.native import folder, plan, reader
+from tensorkeep.native.folder import MANIFEST
+from tensorkeep.native.plan import FilePlan
+from tensorkeep.stores.base import Store
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.tree.encode import Encoded
+
+
+def write_file(store: Store, name: str, file: FilePlan, meter: Meter) -> None:
+    meter.expect(file.size)
+    draft = store.draft(name)
+    try:
+        draft.begin()
+        with suppress(PermissionError):  # a folder that may be written to and not listed
+            for token in {store.draft_token(name, other) for other in store.names()} - {draft.token}:
+                if token:
+                    store.reap(name, token)
+        file.write(draft.open(file.size), meter)
+        draft.commit()
+    finally:
+        draft.close()
+
+
+class FolderSave:
+    """Planned in full when it is made, so that a state past a limit is refused before any write."""
+
+    def __init__(self, encoded: Encoded, metadata: dict[str, str], max_file_size: int) -> None:
+        self._manifest = encoded.manifest
+        self._metadata = metadata
+        self._files = plan.data_files(encoded, max_file_size)
+        self._manifest_size = self._manifest_file("0" * 16).size
+
+    def write(self, store: Store, meter: Meter) -> None:
+        _refuse_other_contents(store)
+        meter.expect(self._manifest_size + sum(file.size for file in self._files))
+        # The manifest's draft comes first: while it is held, this save's data files are not litter.
+        draft = store.draft(MANIFEST)
+        written = []
+        try:
+            draft.begin()
+            _sweep(store, draft.token)  # killed saves may have taken the room that this one needs
+            for number, file in enumerate(self._files):
+                written.append(folder.data_name(draft.token, number))
+                with store.create(written[-1], file.size, like=MANIFEST) as writer:
+                    file.write(writer, meter)
+            store.sync()
+            manifest = self._manifest_file(draft.token)
+            manifest.write(draft.open(manifest.size), meter)
+            draft.commit()
+        finally:
+            if draft.close():
+                for name in written:
+                    with suppress(OSError):
+                        store.remove(name)
+        _sweep(store, None)
+
+    def _manifest_file(self, token: str) -> FilePlan:
+        self._manifest.files = [
+            DataFile(folder.data_name(token, number), file.size, file.checksum or "0" * 32)
+            for number, file in enumerate(self._files)
+        ]
+        return plan.manifest_file(self._manifest, self._metadata)
+
+
+def _refuse_other_contents(store: Store) -> None:
+    names = store.names()
+    others = sorted(name for name in names if not folder.token_of(store, name))
+    if others and MANIFEST not in others:
+        raise FormatError(
+            f"this folder is not a checkpoint, and holds something else, such as {quote(others[0])}. "
+            "Save to a new or empty folder."
+        )
+
+
+def _sweep(store: Store, own_token: str | None) -> None:
+    """Delete the files of dead writers, and of replaced checkpoints. What it cannot, the next save will.
+
+    The order matters: a writer that is dead before the manifest is read cannot commit after it.
+    """
+    try:
+        tokens = {name: folder.token_of(store, name) for name in store.names()}
+        dead = {token for token in set(tokens.values()) - {own_token} if token and store.reap(MANIFEST, token)}
+        litter = {name for name, token in tokens.items() if token in dead and folder.data_token(name)}
+        if litter:
+            litter -= reader.files_in_use(store)
+    except (OSError, TensorkeepError):
+        return
+    if litter:
+        store.sync()  # the manifest that we read may be another writer's, and not yet durable
+        for name in litter:
+            with suppress(OSError):
+                store.remove(name)

@@ -1,0 +1,23 @@
+"""The names in a checkpoint folder."""
+
+import re
+
+from tensorkeep.stores.base import Store
+
+MANIFEST = "manifest.tensorkeep"
+_DATA_FILE = re.compile(r"data-([0-9a-f]{16})-[0-9]{5,12}\.safetensors")
+
+
+def data_name(token: str, number: int) -> str:
+    return f"data-{token}-{number:05d}.safetensors"
+
+
+def data_token(name: str) -> str | None:
+    """The token of the save that wrote a data file. None if it is not the name of one."""
+    match = _DATA_FILE.fullmatch(name)
+    return match[1] if match else None
+
+
+def token_of(store: Store, name: str) -> str | None:
+    """The token of the save that a data file or a manifest's draft belongs to."""
+    return data_token(name) or store.draft_token(MANIFEST, name)

@@ -1,0 +1,237 @@
+"""Opens a checkpoint of ours as a source. Each index is believed only after its checksum has passed."""
+
+import errno
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from tensorkeep.errors import CorruptError, FormatError, quote
+from tensorkeep.format import container, header, limits, paths
+from tensorkeep.format import manifest as manifests
+from tensorkeep.format.check import check
+from tensorkeep.format.header import Header
+from tensorkeep.format.manifest import DataFile, Manifest, malformed
+from tensorkeep.format.schedule import CircularError
+from tensorkeep.memory import Bytes
+from tensorkeep.native import folder
+from tensorkeep.native.folder import MANIFEST
+from tensorkeep.stores.base import Reader, Store
+from tensorkeep.transfer import gather, reads
+from tensorkeep.transfer.prefix import Prefix
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import Extent, ReplacedError, Source
+
+# This many data files are opened at once, which keeps them readable even if a save replaces them.
+# Any more are opened for each read, to stay well within the usual limit on descriptors.
+_MOST_HELD_OPEN = 96
+
+
+class NativeSource(Source):
+    format = "tensorkeep"
+    has_checksums = True
+
+    def __init__(self, name: str, prefix: Prefix, store: Callable[[], Store]) -> None:
+        """`store` gives the folder that the file lies in, should it turn out to be a folder's manifest."""
+        self._header = _read_header(prefix)
+        super().__init__(name, prefix.reader, self._header.size + self._header.data_size)
+        self.metadata = self._header.metadata
+        self.manifest = _read_manifest(prefix.reader, self._header)
+        _check(self.manifest)
+        self._lock = threading.Lock()
+        self._readers: dict[int, Reader | None] = {}
+        self._headers: dict[int, Header | CorruptError] = {}
+        if self.manifest.files:
+            self._store = store()
+            self._open_data_files(self.manifest.files)
+
+    def extents(self, stored: int) -> list[Extent]:
+        tensor = self.manifest.tensors[stored]
+        ends = [*(piece.start for piece in tensor.pieces[1:]), tensor.nbytes]
+        found = []
+        for piece, end in zip(tensor.pieces, ends, strict=True):
+            if self.manifest.files is None:
+                extent = _extent(self.reader, self._header, piece.entry)
+            else:
+                extent = self._in_data_file(piece.file, piece.entry)
+            if extent.size != end - piece.start:
+                raise malformed(f"tensor {quote(extent.path)} and its entry differ in size")
+            extent.start = piece.start
+            found.append(extent.check_present())
+        return found
+
+    def close(self) -> None:
+        super().close()
+        for reader in filter(None, self._readers.values()):
+            reader.close()
+
+    def _open_data_files(self, files: list[DataFile]) -> None:
+        with ExitStack() as opened:
+            for number, file in enumerate(files[:_MOST_HELD_OPEN]):
+                try:
+                    self._readers[number] = opened.enter_context(closing(self._store.open(file.name)))
+                except FileNotFoundError:
+                    self._refuse_if_replaced()
+                    self._readers[number] = None
+            opened.pop_all()
+
+    def _in_data_file(self, number: int, entry: str) -> Extent:
+        assert self.manifest.files
+        file = self.manifest.files[number]
+        with self._lock:
+            if number not in self._headers:
+                try:
+                    self._headers[number] = self._check_data_file(number, file)
+                except ReplacedError:
+                    raise
+                except CorruptError as error:
+                    self._headers[number] = error
+        found, reader = self._headers[number], self._readers.get(number)
+        if isinstance(found, CorruptError) or reader is None:
+            raise CorruptError(
+                f"tensor {quote(paths.entry_path(entry))} is lost with data file {quote(file.name)}: {found}"
+            )
+        extent = _extent(reader, found, entry)
+        extent.file = file.name
+        return extent
+
+    def _check_data_file(self, number: int, file: DataFile) -> Header:
+        if number not in self._readers:
+            self._readers[number] = _Reopening(lambda: self._open_late(file.name))
+        reader = self._readers[number]
+        if reader is None:
+            raise _missing()
+        found = _read_header(Prefix(reader))
+        if found.checksum != file.checksum:
+            raise CorruptError("it belongs to another checkpoint. Copy the whole folder again.")
+        if found.size + found.data_size != file.size or (reader.size or 0) > file.size:
+            raise CorruptError("its length is not the one recorded. Copy the whole folder again.")
+        return found
+
+    def _open_late(self, name: str) -> Reader:
+        try:
+            return self._store.open(name)
+        except FileNotFoundError:
+            self._refuse_if_replaced()
+            raise _missing() from None
+
+    def _refuse_if_replaced(self) -> None:
+        try:
+            with closing(self._store.open(MANIFEST)) as current:
+                replaced = _read_header(Prefix(current)).checksum != self._header.checksum
+        except (FileNotFoundError, CorruptError):
+            return
+        if replaced:
+            raise ReplacedError("a newer save replaced this checkpoint while it was being read. Open it again.")
+
+
+class _Reopening(Reader):
+    """A data file that holds no descriptor between reads. Its name is never given to other bytes."""
+
+    parallel = True
+
+    def __init__(self, open_file: Callable[[], Reader]) -> None:
+        self._open = open_file
+        with closing(open_file()) as reader:
+            self.size = reader.size
+
+    def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
+        with closing(self._open()) as reader:
+            return reader.read(offset, into, direct=direct and reader.prefers_direct(offset, len(into)))
+
+    def prefers_direct(self, offset: int, size: int) -> bool:
+        with closing(self._open()) as reader:
+            return reader.prefers_direct(offset, size)
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+
+def open_folder(name: str, store: Store) -> NativeSource:
+    with ExitStack() as opened:
+        try:
+            reader = opened.enter_context(closing(store.open(MANIFEST)))
+        except FileNotFoundError:
+            raise _no_manifest(name, store) from None
+        source = NativeSource(name, Prefix(reader), lambda: store)
+        opened.pop_all()
+        return source
+
+
+def files_in_use(store: Store) -> set[str]:
+    """The data files that a folder's manifest names now."""
+    try:
+        reader = store.open(MANIFEST)
+    except FileNotFoundError:
+        return set()
+    with closing(reader):
+        return {file.name for file in _read_manifest(reader, _read_header(Prefix(reader))).files or ()}
+
+
+def _no_manifest(name: str, store: Store) -> Exception:
+    names = store.names()
+    if MANIFEST in names:
+        return ReplacedError(f"its {MANIFEST} cannot be opened; it may be a link to a file that is gone.")
+    if any(store.draft_token(MANIFEST, file) for file in names):
+        return FileNotFoundError(
+            errno.ENOENT, "No checkpoint yet: the first save to this folder has not finished", name
+        )
+    if any(map(folder.data_token, names)):
+        return CorruptError(f"this folder has data files, but its {MANIFEST} is missing. Copy the whole folder again.")
+    kind = "a plain folder" if names else "an empty folder"
+    return FormatError(f"this is {kind}, not a checkpoint: it has no {MANIFEST}. Give the path of a checkpoint.")
+
+
+def _missing() -> CorruptError:
+    return CorruptError("it is missing. Copy the whole folder again.")
+
+
+def _read_header(prefix: Prefix) -> Header:
+    raw = prefix.header()
+    if raw is not None:
+        return header.parse(raw)
+    length, size = prefix.declared_length(), prefix.reader.size
+    if size is not None and length <= limits.HEADER_BYTES and size <= container.LENGTH_BYTES + length:
+        raise CorruptError(
+            f"the file is cut short within its header, after {size:,} bytes, or the header's length is damaged. "
+            "Copy it again."
+        )
+    raise CorruptError("the header's length is damaged. Use another copy of the checkpoint.")
+
+
+def _extent(reader: Reader, found: Header, name: str) -> Extent:
+    entry = found.entries.get(name)
+    if entry is None:
+        raise malformed(f"the entry {quote(name)} is missing")
+    offset, chunk_size = found.size + entry.data_offsets[0], found.description.chunk_size
+    return Extent(paths.entry_path(name), reader, offset, entry.size, chunk_size, found.digests[name])
+
+
+def _read_manifest(reader: Reader, found: Header) -> Manifest:
+    name = found.description.manifest_entry
+    if name is None:
+        if found.manifest is None:
+            raise FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")
+        return manifests.decode(found.manifest)
+    extent = _extent(reader, found, name)
+    manifests.check_size(extent.size)
+    text = np.empty(extent.size, np.uint8)
+    if reads.survey(gather.gather_range([extent], 0, text), Meter()):
+        raise CorruptError("the manifest is damaged or cut short. Use another copy of the checkpoint.")
+    return manifests.decode(text.data)
+
+
+def _check(manifest: Manifest) -> None:
+    try:
+        check(manifest)
+    except CircularError:
+        raise malformed("a value is among its own arguments") from None
+    files = [file.name for file in manifest.files or ()]
+    if len(set(files)) < len(files) or not all(map(folder.data_token, files)):
+        raise malformed("it names a file that is not a data file of its own folder")
+    pieces = [(piece.file, piece.entry) for tensor in manifest.tensors for piece in tensor.pieces]
+    count = 1 if manifest.files is None else len(files)
+    # Two tensors in one entry would let a small file claim any amount of memory.
+    if len(set(pieces)) < len(pieces) or any(file >= count for file, _ in pieces):
+        raise malformed("its pieces share an entry, or lie in no file")

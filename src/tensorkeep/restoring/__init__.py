@@ -1,0 +1,60 @@
+"""Fills a live target from a source: match everything first, then read, and only then change it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorkeep import trampoline
+from tensorkeep.errors import CorruptError, MismatchError, printable, quote, warn
+from tensorkeep.restoring import optimizers
+from tensorkeep.restoring.match import Matcher
+from tensorkeep.restoring.plan import Mode, Plan
+from tensorkeep.transfer.source import Source
+from tensorkeep.tree.build import Options
+from tensorkeep.tree.patterns import Globs, Rename
+from tensorkeep.tree.selection import Selection
+
+_MOST_LISTED = 20
+
+
+def restore(
+    target: Any,
+    source: Source,
+    options: Options,
+    *,
+    subtree: str | None,
+    skip: str | Iterable[str],
+    rename: Rename | None,
+    strict: bool,
+) -> Any:
+    selection = Selection(source.manifest, subtree)
+    if rename is not None:
+        selection.rename(rename)
+    plan = Plan(source, selection, options, Globs("skip", skip, selection.stem), renamed=rename is not None)
+    matcher = Matcher(plan)
+    result = trampoline.run(matcher.match(target, selection.root, None, Mode.PLAIN))
+    for pending in matcher.optimizers:  # last, when the models have shown where each parameter is
+        trampoline.run(optimizers.match(matcher, pending))
+    if plan.skip.patterns:
+        plan.skip.refuse_unused(selection.all_paths())
+
+    plan.fills.drop_conflicts(plan.report)
+    plan.build_values(read=not (strict and plan.report))
+    if strict and plan.report:
+        raise MismatchError(plan.report.refusal())
+
+    try:
+        plan.fills.run(options.meter)
+    except (CorruptError, MismatchError) as error:
+        raise type(error)(f"{error} The target may be partly written: do not train on it.") from None
+    plan.apply()
+
+    name = printable(source.name)
+    if plan.report:
+        warn(f"{name}: {plan.report.notice()}")
+    plan.warn_of_opaque()
+    if bare := plan.fills.left_on_meta():
+        shown = ", ".join(map(quote, bare[:_MOST_LISTED])) + (", ..." if len(bare) > _MOST_LISTED else "")
+        warn(f"{name}: these are still on the meta device, as the checkpoint has no values for them: {shown}")
+    for caution in plan.cautions:
+        warn(f"{name}: {caution}")
+    return result.value

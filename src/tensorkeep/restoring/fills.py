@@ -1,0 +1,124 @@
+"""The target's tensors that are read in place, so that a restore needs no second copy of a model."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkeep import dtypes, memory, strides
+from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays.base import Adapter, Array, HostArray
+from tensorkeep.dtypes import DType
+from tensorkeep.errors import place
+from tensorkeep.format import paths
+from tensorkeep.format.manifest import Tensor, View
+from tensorkeep.restoring.report import Report
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import Source
+from tensorkeep.tree import sharing
+from tensorkeep.tree.loading import Loading, Want
+
+
+class Fill(NamedTuple):
+    path: str
+    tensor: Any
+    adapter: Adapter
+    array: Array
+    node: Tensor
+    cast: DType | None
+
+
+class Fills:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._fills: list[Fill] = []
+        self._aliases: list[Any] = []  # ties of tensors that are filled under another path
+        self.modules: dict[str | None, Any] = {}  # by path
+
+    def add(self, fill: Fill) -> None:
+        self._source.extents(fill.node.stored)  # so that a file that is cut short changes nothing
+        self._fills.append(fill)
+
+    def drop_conflicts(self, report: Report) -> None:
+        """Memory that several paths share must get one value from them all."""
+        kept: list[Fill] = []
+        for group in sharing.groups([fill.array for fill in self._fills]):
+            fills = [self._fills[position] for position in group]
+            if not self._saved_alike(fills) and not self._agree(fills):
+                others = ", ".join(place(fill.path) for fill in fills[1:]) or "itself"
+                report.differ(
+                    fills[0].path, f"is tied to {others} in the target, but has other values in the checkpoint"
+                )
+                continue
+            distinct = {fill.array.geometry: fill for fill in reversed(fills)}
+            kept += distinct.values()
+            self._aliases += [fill.tensor for fill in fills]
+        self._fills = kept
+
+    def run(self, meter: Meter | None) -> None:
+        aliases = self._aliases + [t for module in self.modules.values() for _, t in torch_modules.own_tensors(module)]
+        bare = [fill for fill in self._fills if fill.array.node.device == "meta"]
+        fills = [(fill.tensor, fill.adapter, fill.node, fill.cast) for fill in self._fills]
+        self._fills = []  # their descriptions hold aliases, which would keep the old tensors in use
+        if bare:
+            adapter, tensors = bare[0].adapter, [fill.tensor for fill in bare]
+            del bare
+            adapter.give_memory(tensors, aliases)
+        loading, staged = Loading(self._source), {}
+        for key, (tensor, adapter, node, cast) in enumerate(fills):
+            array, view = adapter.target(tensor), self._source.manifest.view(node)
+            if isinstance(array, HostArray) and not array.node.big_endian:
+                adapter.mark_written(tensor)
+                loading.into(node.stored, view, array.elements(), cast)
+            else:
+                loading.copy(key, Tensor(node.stored, adapter.name), view, Want(adapter, cast))
+                staged[key] = (tensor, adapter)
+        values = loading.run(meter)
+        for key, (tensor, adapter) in staged.items():
+            adapter.assign(tensor, values.pop(key))
+
+    def left_on_meta(self) -> list[str]:
+        modules = self.modules.items()
+        return [
+            paths.join(path, key) for path, one in modules for key, t in torch_modules.own_tensors(one) if t.is_meta
+        ]
+
+    def _saved_alike(self, fills: list[Fill]) -> bool:
+        """Whether they overlap in the checkpoint just as they do in the target."""
+        first = fills[0]
+        if len(fills) == 1 and not strides.may_overlap_itself(
+            first.array.shape, first.array.strides, first.array.dtype.itemsize
+        ):
+            return True
+        manifest = self._source.manifest
+        views = [manifest.view(fill.node) for fill in fills]
+        if any(fill.node.stored != first.node.stored or fill.cast != first.cast for fill in fills):
+            return False
+        scale = first.array.dtype.itemsize / dtypes.lookup(views[0].dtype).itemsize
+
+        def layout(fill: Fill, view: View) -> bool:
+            steps = manifest.tensors[fill.node.stored].strides or view.strides
+            shift = (view.offset - views[0].offset) * scale == fill.array.address - first.array.address
+            axes = zip(view.shape, steps, fill.array.strides, strict=True)
+            return shift and all(length == 1 or saved * scale == live for length, saved, live in axes)
+
+        return all(map(layout, fills, views))
+
+    def _agree(self, fills: list[Fill]) -> bool:
+        """Lay their values over each other in scratch memory, and see whether each is still whole."""
+        low, high = min(fill.array.bounds()[0] for fill in fills), max(fill.array.bounds()[1] for fill in fills)
+        scratch = np.empty(high - low, np.uint8)
+        written = []
+        for fill in fills:
+            array = fill.array
+            values = np.empty(array.shape, f"V{array.dtype.itemsize}")
+            loading = Loading(self._source)
+            loading.into(fill.node.stored, self._source.manifest.view(fill.node), values, fill.cast)
+            loading.run()
+            laid = _host(array, array.strides, memory.address(scratch) + array.address - low, scratch)
+            laid.elements()[...] = values
+            written.append((laid, _host(array, values.strides, memory.address(values), values).digest()))
+        return all(laid.digest() == digest for laid, digest in written)
+
+
+def _host(like: Array, steps: strides.Shape, address: int, owner: object) -> HostArray:
+    return HostArray(Tensor(0, "numpy"), like.dtype, like.shape, steps, address, owner)

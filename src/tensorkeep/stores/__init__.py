@@ -1,0 +1,1 @@
+"""Places that hold bytes. A store knows nothing about what they mean."""

@@ -1,0 +1,89 @@
+"""What the layers above may ask of a store."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Literal, Protocol, TypeAlias
+
+from tensorkeep.memory import Bytes
+
+IO: TypeAlias = Literal["auto", "direct", "buffered"]
+
+
+class Reader(ABC):
+    """One file, which stays the same file even if its name is given to another."""
+
+    size: int | None = None  # None until a stream has ended
+    parallel = False  # whether reads gain from threads; if not, they come in ascending order
+    exclusive = True  # whether the checkpoint must be all of it
+
+    @abstractmethod
+    def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
+        """Fill `into`, and return the bytes read: fewer only at the end of the file.
+
+        A direct read bypasses the page cache. Its offset, address and length are whole blocks.
+        """
+
+    def prefers_direct(self, offset: int, size: int) -> bool:
+        return False
+
+    def map(self) -> Bytes | None:
+        """A copy-on-write mapping of the whole file, or None if this store cannot make one."""
+        return None
+
+    def finish(self, end: int) -> None:  # noqa: B027
+        """The checkpoint ends here, and has been read as far as it will be."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Writer(Protocol):
+    """A file being written, of a size that is known at the start."""
+
+    @property
+    def ordered(self) -> bool:
+        """Whether it takes its bytes only in order, from one thread."""
+
+    def write(self, offset: int, data: Bytes) -> None:
+        """Write each byte once. Unless it is `ordered`, address and offset are equal modulo a block."""
+
+
+class Draft(Protocol):
+    """A file under a temporary name, marked as a live writer's until it is closed."""
+
+    token: str  # tells this writer's files from any other's
+
+    def begin(self) -> None:
+        """Create it. Apart from making the object, so that `close` covers an interrupt at any point."""
+
+    def open(self, size: int) -> Writer: ...
+
+    def commit(self) -> None:
+        """Sync it, give it its name in one step, and sync the name."""
+
+    def close(self) -> bool:
+        """Let go of it. True if it was never given its name, and so has been removed."""
+
+
+class Store(Protocol):
+    """One folder of files."""
+
+    def names(self) -> list[str]: ...
+
+    def open(self, name: str) -> Reader: ...
+
+    def create(self, name: str, size: int, *, like: str) -> AbstractContextManager[Writer]:
+        """A new file with the permissions of `like`, if that exists. It is synced when the block ends."""
+
+    def draft(self, name: str) -> Draft: ...
+
+    def draft_token(self, name: str, file: str) -> str | None:
+        """The token of `file`, if that is a draft of `name`."""
+
+    def reap(self, name: str, token: str) -> bool:
+        """Remove a draft if its writer is dead. True if that writer can no longer commit."""
+
+    def remove(self, name: str) -> None: ...
+
+    def sync(self) -> None:
+        """Make the names in the folder durable."""

@@ -1,0 +1,87 @@
+"""Reads a local file, through the page cache where it is cached and around it where it is not."""
+
+import errno
+import io
+import os
+import threading
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from tensorkeep import memory
+from tensorkeep.memory import BLOCK, Bytes
+from tensorkeep.stores import system
+from tensorkeep.stores.base import IO, Reader
+
+# Below this, a read is over before the disk's queue could fill, and the cache may serve the next one.
+_DIRECT_FROM = 256 << 10
+
+
+class LocalReader(Reader):
+    parallel = True
+    size: int
+
+    def __init__(self, file: io.FileIO, mode: IO) -> None:
+        self._file = file
+        self._mode = mode
+        self._direct: io.FileIO | None = None
+        self._lock = threading.Lock()
+        self.size = os.fstat(file.fileno()).st_size
+
+    def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
+        done = 0
+        while done < len(into) and offset + done < self.size:
+            file = self._direct if direct and self._direct and done % BLOCK == 0 else self._file
+            try:
+                count = system.read_at(file.fileno(), offset + done, into[done:])
+            except OSError as error:
+                if file is self._file or error.errno != errno.EINVAL:
+                    raise
+                self._mode, direct = "buffered", False  # the mount took the flag, but not the read
+                continue
+            if not count:
+                break
+            done += count
+        return done
+
+    def prefers_direct(self, offset: int, size: int) -> bool:
+        if self._mode == "buffered" or not system.O_DIRECT:
+            return False
+        with self._lock:
+            if self._mode == "auto":
+                if size < _DIRECT_FROM or self._probe is None or offset >= len(self._probe):
+                    return False
+                if memory.resident_share(self._probe[offset : offset + size]) >= 0.5:
+                    return False
+            return self._open_direct()
+
+    def map(self) -> Bytes | None:
+        mapping = system.map_private(self._file.fileno(), writable=True)
+        return None if mapping is None else np.frombuffer(mapping, np.uint8)
+
+    def close(self) -> None:
+        self.__dict__.pop("_probe", None)
+        self._file.close()
+        if self._direct:
+            self._direct.close()
+
+    @cached_property
+    def _probe(self) -> Bytes | None:
+        """A mapping that is never touched, to ask the kernel what is cached."""
+        with suppress(OSError, ValueError):
+            if mapping := system.map_private(self._file.fileno(), writable=False):
+                return np.frombuffer(mapping, np.uint8)
+        return None
+
+    def _open_direct(self) -> bool:
+        if self._direct is None:
+            try:
+                # By descriptor, since the path may by now name a newer checkpoint.
+                self._direct = io.FileIO(
+                    f"/proc/self/fd/{self._file.fileno()}",
+                    opener=lambda path, flags: os.open(path, flags | system.O_DIRECT),
+                )
+            except OSError:
+                self._mode = "buffered"
+        return self._direct is not None

@@ -1,0 +1,185 @@
+"""Carries out reads: few and large requests, with each chunk checked while it is in the CPU's cache."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkeep import memory
+from tensorkeep.errors import CorruptError
+from tensorkeep.format.header import CHUNK_BYTES, DIGEST_BYTES, digest
+from tensorkeep.memory import BLOCK, Bytes
+from tensorkeep.stores.base import Reader
+from tensorkeep.transfer import workers
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import Extent, ReplacedError, Source
+
+_DISK_THREADS = 16  # requests in flight that it takes to keep a fast disk busy
+_MOST_STAGED = 128 << 20
+_LARGEST_GAP = 16 << 10  # reading over this much costs less than another request
+_ALONE_FROM = 1 << 20  # from this size on, a copy costs more than a request of its own
+
+
+class Read(NamedTuple):
+    """Bytes of one chunk, and where they go: into memory as they are, to a function, or nowhere."""
+
+    extent: Extent
+    start: int
+    stop: int
+    sink: Bytes | Callable[[Bytes], None] | None = None
+
+
+@dataclass(slots=True)
+class _Request:
+    reader: Reader
+    start: int
+    stop: int
+    reads: list[Read] = field(default_factory=list)
+
+
+def cut(extent: Extent, start: int, stop: int, into: Bytes | None = None) -> Iterator[Read]:
+    """One read for each chunk that a range of an extent touches."""
+    at = start
+    while at < stop:
+        end = min(stop, at - at % extent.chunk_size + extent.chunk_size)
+        yield Read(extent, at, end, None if into is None else into[at - start : end - start])
+        at = end
+
+
+def execute(
+    reads: Iterable[Read], *, verify: bool = True, meter: Meter | None = None, threads: int | None = None
+) -> None:
+    """Carry out reads, and stop at the first damage."""
+
+    def refuse(damage: CorruptError) -> None:
+        raise CorruptError(
+            f"{damage} Other tensors can still be read with only=[...]; tensorkeep.verify lists all damage."
+        )
+
+    _Transfer(reads, verify, meter or Meter(), refuse).run(threads)
+
+
+def survey(reads: Iterable[Read], meter: Meter) -> list[CorruptError]:
+    """Carry out all the reads, and return the damage that they met."""
+    found: list[CorruptError] = []
+    _Transfer(reads, True, meter, found.append).run(None)
+    return found
+
+
+def find_damage(source: Source, meter: Meter) -> list[str]:
+    """Read all of a source, and say what is wrong with it."""
+    found, wanted = [], []
+    for stored in range(len(source.manifest.tensors)):
+        try:
+            wanted += [read for extent in source.extents(stored) for read in cut(extent, 0, extent.size)]
+        except ReplacedError:
+            raise
+        except CorruptError as damage:
+            found.append(damage)
+    found += survey(wanted, meter)
+    try:
+        source.check_length()
+    except CorruptError as damage:
+        found.append(damage)
+    return list(dict.fromkeys(map(str, found)))
+
+
+class _Transfer:
+    def __init__(
+        self, reads: Iterable[Read], verify: bool, meter: Meter, on_damage: Callable[[CorruptError], None]
+    ) -> None:
+        self._verify = verify
+        self._meter = meter
+        self._on_damage = on_damage
+        self._requests = self._merge(reads)
+        sizes = [request.stop - request.start for request in self._requests]
+        self._staging = memory.round_up(max(sizes, default=0)) + BLOCK
+        self._buffers = workers.Buffers(self._staging)
+        meter.expect(sum(sizes))
+
+    def run(self, threads: int | None) -> None:
+        threads = min(
+            threads or max(_DISK_THREADS, workers.cores()), _MOST_STAGED // self._staging, len(self._requests)
+        )
+        if not all(request.reader.parallel for request in self._requests):
+            threads = 1
+        workers.run(self._requests, self._serve, self._served, threads=threads, ahead=8 * threads)
+
+    def _needed(self, read: Read) -> tuple[int, int]:
+        """The range of its extent that a read must fetch: the whole chunk, if that is to be checked."""
+        extent = read.extent
+        if not self._verify or extent.digests is None:
+            return read.start, read.stop
+        start = read.start - read.start % extent.chunk_size
+        return start, min(extent.size, start + extent.chunk_size)
+
+    def _merge(self, reads: Iterable[Read]) -> list[_Request]:
+        by_reader: dict[Reader, list[Read]] = {}
+        for read in reads:
+            by_reader.setdefault(read.extent.reader, []).append(read)
+        requests: list[_Request] = []
+        for reader, group in by_reader.items():
+            group.sort(key=lambda read: read.extent.offset + read.start)
+            last, last_is_large = None, False
+            for read in group:
+                start, stop = (read.extent.offset + bound for bound in self._needed(read))
+                large = stop - start >= _ALONE_FROM
+                if last is None or not (
+                    start < last.stop
+                    or (
+                        not (large or last_is_large)
+                        and start - last.stop <= _LARGEST_GAP
+                        and stop - last.start <= CHUNK_BYTES
+                    )
+                ):
+                    last, last_is_large = _Request(reader, start, stop), large
+                    requests.append(last)
+                last.stop = max(last.stop, stop)
+                last.reads.append(read)
+        return requests
+
+    def _serve(self, request: _Request) -> tuple[int, list[CorruptError]]:
+        reader, start, size = request.reader, request.start, request.stop - request.start
+        direct = reader.prefers_direct(start, size)
+        sink = request.reads[0].sink
+        if not direct and len(request.reads) == 1 and isinstance(sink, np.ndarray) and len(sink) == size:
+            return size, self._deliver(request, sink[: reader.read(start, sink)], in_place=True)
+        buffer = self._buffers.take()
+        lead = start % BLOCK if direct else 0
+        count = reader.read(start - lead, buffer[: memory.round_up(lead + size) if direct else size], direct=direct)
+        damage = self._deliver(request, buffer[lead : max(lead, count)], in_place=False)
+        self._buffers.give(buffer)
+        return size, damage
+
+    def _deliver(self, request: _Request, data: Bytes, *, in_place: bool) -> list[CorruptError]:
+        found = []
+        checked, damage = None, None
+        for read in request.reads:
+            extent, base = read.extent, read.extent.offset - request.start
+            start, stop = self._needed(read)
+            if checked != (extent, start, stop):
+                checked = (extent, start, stop)
+                if damage := self._check(extent, start, stop, data[base + start : base + stop]):
+                    found.append(damage)
+            if damage or in_place or read.sink is None:
+                continue
+            if isinstance(read.sink, np.ndarray):
+                read.sink[:] = data[base + read.start : base + read.stop]
+            else:
+                read.sink(data[base + read.start : base + read.stop])
+        return found
+
+    def _check(self, extent: Extent, start: int, stop: int, data: Bytes) -> CorruptError | None:
+        if len(data) < stop - start:
+            return extent.cut_short()
+        if self._verify and extent.digests is not None:
+            at = start // extent.chunk_size * DIGEST_BYTES
+            if digest(data) != extent.digests[at : at + DIGEST_BYTES]:
+                return extent.damaged(start, stop)
+        return None
+
+    def _served(self, result: tuple[int, list[CorruptError]]) -> None:
+        for damage in result[1]:
+            self._on_damage(damage)
+        self._meter.advance(result[0])

@@ -1,0 +1,92 @@
+"""A source: a tree, plus where the bytes of each stored tensor lie. Every format is read as one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tensorkeep.errors import CorruptError, quote
+from tensorkeep.format.manifest import Manifest
+from tensorkeep.stores.base import Reader
+
+
+@dataclass(slots=True, eq=False)
+class Extent:
+    """A run of bytes in a file, which holds a stored tensor from `start` on."""
+
+    path: str  # for messages
+    reader: Reader
+    offset: int
+    size: int
+    chunk_size: int
+    digests: bytes | None  # of its chunks, in a format that has them
+    start: int = 0
+    file: str = ""  # for messages, in a folder
+
+    def check_present(self) -> "Extent":
+        size = self.reader.size
+        if self.size and size is not None and self.offset + self.size > size:
+            raise self.cut_short()
+        return self
+
+    def cut_short(self) -> CorruptError:
+        file = f"data file {quote(self.file)}" if self.file else "the file"
+        return CorruptError(f"tensor {quote(self.path)} is incomplete, because {file} is cut short.")
+
+    def damaged(self, start: int, stop: int) -> CorruptError:
+        file = f" in {quote(self.file)}" if self.file else ""
+        return CorruptError(
+            f"tensor {quote(self.path)} is damaged{file} "
+            f"(bytes {self.start + start} to {self.start + stop} fail their checksum)."
+        )
+
+
+class ReplacedError(CorruptError):
+    """A newer save took a data file away. Opening the checkpoint again cures it."""
+
+
+class Source(ABC):
+    """An open checkpoint whose manifest has passed its check."""
+
+    format: str
+    has_checksums: bool
+    metadata: dict[str, str]
+    manifest: Manifest
+
+    def __init__(self, name: str, reader: Reader, end: int) -> None:
+        self.name = name
+        self.reader = reader  # of the file that holds the index
+        self.end = end
+        self.closed = False
+
+    @abstractmethod
+    def extents(self, stored: int) -> list[Extent]:
+        """Where a stored tensor lies, in order. Raises `CorruptError` if the bytes are not all there."""
+
+    def check_length(self) -> None:
+        """Refuse a file that is shorter or longer than its index says."""
+        size = self.reader.size
+        if size is not None and size < self.end:
+            raise CorruptError(
+                f"the file is cut short: it has {size:,} of {self.end:,} bytes{self._first_loss()}. "
+                "Copy it again; tensors before the cut can still be read with only=[...]."
+            )
+        if size is not None and size > self.end and self.reader.exclusive:
+            raise CorruptError(
+                f"{size - self.end:,} bytes follow the end of the checkpoint. "
+                "To read checkpoints that were written one after another, pass an open file."
+            )
+
+    def finish(self) -> None:
+        """Leave a file object at the checkpoint's end."""
+        self.reader.finish(self.end)
+
+    def close(self) -> None:
+        self.closed = True
+        self.reader.close()
+
+    def _first_loss(self) -> str:
+        for stored in range(len(self.manifest.tensors)):
+            try:
+                self.extents(stored)
+            except CorruptError as error:
+                return f", and {str(error).partition(', because')[0]}"
+        return ""

@@ -1,0 +1,255 @@
+"""Turns a state into a manifest and the contents of its stored tensors, without copying any of them.
+
+The result depends on the state's values alone: immutable ones share a node by type and bits, and
+only mutable ones by identity.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tensorkeep import arrays, trampoline
+from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays.base import Array, UnstorableError
+from tensorkeep.arrays.lazy import MadeArray
+from tensorkeep.errors import UnsupportedError, place, printable
+from tensorkeep.format import limits, paths, scalars
+from tensorkeep.format.check import check
+from tensorkeep.format.forms import Form
+from tensorkeep.format.manifest import CONTAINERS, Blob, Composite, Manifest, Node, Optimizer, Piece, Slot, Stored
+from tensorkeep.format.schedule import CircularError, too_deep
+from tensorkeep.transfer.writes import Content
+from tensorkeep.tree import blobs, sharing, stateful, table
+from tensorkeep.tree.set_order import SETS, SetOrder
+from tensorkeep.tree.stored import StoredLazy
+
+_MOST_LISTED = 20
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_IN_PROGRESS = -1
+
+
+class Item(NamedTuple):
+    """What a stored tensor's entries are made from."""
+
+    name: str
+    role: str  # "tensor" if it is exactly the tensor of that name, or else "span" or "blob"
+    content: Content
+
+
+class Encoded(NamedTuple):
+    manifest: Manifest  # each stored tensor has one piece so far, which is yet to be named
+    items: list[Item]  # one for each stored tensor
+
+
+def encode(state: Any) -> Encoded:
+    encoder = _Encoder()
+    (root,) = trampoline.run(encoder.visit([state], 0, plain=True))
+    encoder.refuse_failures(root)
+    encoded = encoder.finish(root)
+    try:
+        check(encoded.manifest)
+    except CircularError as error:
+        where = place(paths.path_of(encoder.nodes, root, error.args[0]))
+        raise UnsupportedError(f"cannot store {where}: it is among the arguments that would make it.") from None
+    return encoded
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._by_value: dict[Hashable, int] = {}
+        self._by_identity: dict[int, int] = {}
+        self._state_dicts: dict[int, Any] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+        self._arrays: dict[int, Array] = {}  # by node, like the next two
+        self._blobs: dict[int, tuple[Stored, Content]] = {}
+        self._failures: dict[int, str] = {}
+        self._optimizers: list[tuple[Any, list[Any]]] = []
+        self._lazies: list[StoredLazy] = []
+        self._set_order = SetOrder()
+
+    def visit(self, values: Sequence[Any], depth: int, *, plain: bool) -> trampoline.Call[tuple[int, ...]]:
+        """The nodes of `values`. They are `plain` if only plain containers lead to them."""
+        indices = []
+        for value in values:
+            try:
+                if plain and type(value) not in _SCALARS and stateful.is_stateful(value):
+                    value = self._state_dict(value)
+                index = self._seen(value)
+                if index is None:
+                    found = self._leaf_or_form(value)
+                    index = found if isinstance(found, int) else (yield self._composite(value, found, depth + 1, plain))
+            except UnstorableError as error:
+                index = self._add(None)
+                self._failures[index] = f"({type(value).__qualname__}): {error}"
+            indices.append(index)
+        return tuple(indices)
+
+    def refuse_failures(self, root: int) -> None:
+        if not self._failures:
+            return
+        visits = (visit for visit in paths.walk(self.nodes, root) if visit.node in self._failures)
+        lines = [f"{place(visit.path)} {printable(self._failures[visit.node])}" for visit in visits]
+        more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+        raise UnsupportedError(
+            "cannot store " + "\n  nor ".join(lines[:_MOST_LISTED] + more) + ".\n"
+            "Leave it out, or save the data that it is made from. Nothing was written."
+        )
+
+    def finish(self, root: int) -> Encoded:
+        manifest, items = Manifest(root, self.nodes, []), []
+        indices, described = list(self._arrays), list(self._arrays.values())
+        storings = sharing.plan(described)
+        for number, storing in enumerate(storings):
+            for position, view in storing.views.items():
+                self.nodes[indices[position]] = msgspec.structs.replace(
+                    described[position].node, stored=number, view=view
+                )
+        visits = list(paths.walk(self.nodes, root))
+        names = {index: name for name, index in reversed(paths.tensor_names(self.nodes, visits).items())}
+        for storing in storings:
+            name = names[indices[min(storing.views) if storing.owner is None else storing.owner]]
+            if isinstance(storing.content, MadeArray):
+                storing.content.who = f"the Lazy at {place(name)}"
+            manifest.tensors.append(storing.stored)
+            items.append(Item(name, "span" if storing.owner is None else "tensor", storing.content))
+        blob_names = paths.Names()
+        blob_paths = {visit.node: visit.path for visit in reversed(visits) if visit.node in self._blobs}
+        for index, (stored, content) in self._blobs.items():
+            blob = self.nodes[index]
+            assert type(blob) is Blob
+            blob.stored = len(items)
+            manifest.tensors.append(stored)
+            items.append(Item(blob_names.take(blob_paths.get(index, "")), "blob", content))
+        for stored in manifest.tensors:
+            stored.pieces.append(Piece(""))
+        manifest.optimizers = self._describe_optimizers()
+        return Encoded(manifest, items)
+
+    def _add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def _scalar(self, value: Any) -> int:
+        cls = type(value)
+        inexact = cls is float or cls is complex
+        key: Any = (cls, scalars.encode(value).data if inexact else value)
+        index = self._by_value.get(key)
+        if index is None:
+            index = self._blob(value)
+        if index is None:
+            as_is = paths.is_utf8(value) if cls is str else abs(value) <= scalars.JSON_INT if cls is int else False
+            index = self._add(value if as_is or value is None or cls is bool else scalars.encode(value))
+        if not inexact or _equals_itself(value):
+            self._by_value[key] = index
+        return index
+
+    def _blob(self, value: Any) -> int | None:
+        found = blobs.content_of(value)
+        if found is None:
+            return None
+        dtype, content = found
+        if type(value) is tuple:
+            key = (tuple, dtype, content.digest())
+            if self._by_value.setdefault(key, len(self.nodes)) < len(self.nodes):
+                return self._by_value[key]
+        index = self._add(Blob(type(value).__name__, 0))
+        self._blobs[index] = (Stored(dtype.name, (content.nbytes // dtype.itemsize,), []), content)
+        return index
+
+    def _state_dict(self, owner: Any) -> Any:
+        if id(owner) not in self._state_dicts:
+            state = self._state_dicts[id(owner)] = stateful.StateDict(owner).state
+            self._alive.append(owner)
+            if groups := torch_modules.optimizer_parameters(owner, state):
+                self._optimizers.append((state, [parameter for group in groups for parameter in group]))
+        return self._state_dicts[id(owner)]
+
+    def _seen(self, value: Any) -> int | None:
+        if type(value) in _SCALARS:
+            return self._scalar(value)
+        index = self._by_identity.get(id(value))
+        if index == _IN_PROGRESS:  # a cycle, so it needs its index before its children have theirs
+            index = self._by_identity[id(value)] = self._add(None)
+        return index
+
+    def _leaf_or_form(self, value: Any) -> int | Form:
+        self._alive.append(value)
+        if (blob := self._blob(value)) is not None:
+            index = blob
+        elif type(value) is bytearray:
+            index = self._add(scalars.encode(value))
+        else:
+            found = table.split(value)
+            if isinstance(found, Form):
+                return found
+            index = self._add(None)
+            self._arrays[index] = found
+            if isinstance(value, StoredLazy):
+                self._lazies.append(value)
+        self._by_identity[id(value)] = index
+        return index
+
+    def _composite(self, value: Any, form: Form, depth: int, plain: bool) -> trampoline.Call[int]:
+        if depth > limits.NESTING:
+            raise too_deep()
+        self._by_identity[id(value)] = _IN_PROGRESS
+        if form.kind in SETS:
+            form = form._replace(args=self._set_order.sort(form.args), items=self._set_order.sort(form.items))
+        plain = plain and form.kind in CONTAINERS
+        node = Composite(form.kind, name=form.name)
+        if form.args:
+            node.args = yield self.visit(form.args, depth, plain=plain)
+        if form.items:
+            node.items = yield self.visit(form.items, depth, plain=plain)
+        if form.keys:
+            node.keys = yield self.visit(form.keys, depth, plain=False)
+            node.values = yield self.visit(form.values, depth, plain=plain)
+        if form.state is not None:
+            (node.state,) = yield self.visit([form.state], depth, plain=False)
+        return self._settle(value, node)
+
+    def _settle(self, value: Any, node: Composite) -> int:
+        index = self._by_identity.pop(id(value))
+        if index != _IN_PROGRESS:
+            self.nodes[index] = node
+        elif not table.is_immutable(node.kind) or node.held():
+            index = self._add(node)
+        elif node.kind in ("numpy.scalar", "Decimal") and not _equals_itself(value):
+            return self._add(node)
+        else:
+            key = (node.kind, node.args, node.name)
+            if key not in self._by_value:
+                self._by_value[key] = self._add(node)
+            index = self._by_value[key]
+        self._by_identity[id(value)] = index
+        return index
+
+    def _describe_optimizers(self) -> list[Optimizer]:
+        """Tie each slot to its parameter's node, by memory or by what an open checkpoint recorded."""
+        found = []
+        if self._optimizers:
+            by_memory = {array.geometry: index for index, array in reversed(self._arrays.items()) if array.nbytes}
+            for state, parameters in self._optimizers:
+                slots = [Slot(tuple(one.shape), by_memory.get(_geometry(one))) for one in parameters]
+                found.append(Optimizer(self._by_identity[id(state)], slots))
+        for opened in {id(lazy._opened): lazy._opened for lazy in self._lazies}.values():
+            for state, recorded in opened.optimizers:
+                if id(state) in self._by_identity:
+                    slots = [Slot(shape, self._by_identity.get(id(lazy))) for shape, lazy in recorded]
+                    found.append(Optimizer(self._by_identity[id(state)], slots))
+        return found
+
+
+def _geometry(parameter: Any) -> Hashable:
+    try:
+        array = arrays.adapter("torch").target(parameter)
+    except UnstorableError:
+        return None
+    return array.geometry if array else None
+
+
+def _equals_itself(value: Any) -> bool:
+    """A NaN never shares a node: two of them may be keys of one dict."""
+    return not value.is_nan() if hasattr(value, "is_nan") else bool(value == value)

@@ -1,0 +1,240 @@
+"""Allocates the tensors and blobs of a load, and reads them all in one transfer.
+
+Tensors that shared memory get one block again, of only the bytes that the chosen ones reach.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorkeep import arrays, dtypes, memory, strides
+from tensorkeep.arrays.base import Adapter, Block
+from tensorkeep.arrays.cast import caster
+from tensorkeep.dtypes import DType
+from tensorkeep.errors import LimitError, UnsupportedError, quote
+from tensorkeep.format.manifest import Blob, Tensor, View, malformed
+from tensorkeep.memory import Bytes
+from tensorkeep.stores.base import Reader
+from tensorkeep.transfer import gather, reads
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import Extent, Source
+from tensorkeep.tree import blobs
+
+
+class Want(NamedTuple):
+    """How a tensor is to arrive."""
+
+    adapter: Adapter
+    cast: DType | None = None
+    device: Any = None  # None is the host
+
+
+class _User(NamedTuple):
+    key: int
+    node: Tensor
+    want: Want
+
+
+class Loading:
+    def __init__(self, source: Source, *, verify: bool | None = None, mmap: bool = False) -> None:
+        """With `verify=None`, what is read is checked and what is mapped is not."""
+        self._source = source
+        self._verify = verify
+        self._mmap = mmap
+        self._groups: dict[tuple[int, DType | None, Any], list[_User]] = {}
+        self._reads: list[reads.Read] = []
+        self._finishers: list[Callable[[], object]] = []
+        self._values: dict[int, Any] = {}
+        self._mappings: dict[Reader, Bytes | None] = {}
+
+    def tensor(self, key: int, node: Tensor, want: Want) -> None:
+        self._groups.setdefault((node.stored, want.cast, want.device), []).append(_User(key, node, want))
+
+    def blob(self, key: int, node: Blob) -> None:
+        stored = self._source.manifest.tensors[node.stored]
+        extents = self._source.extents(node.stored)
+        with self._allocating():
+            data = np.empty(stored.nbytes, np.uint8)
+        self._reads += gather.gather_range(extents, 0, data)
+        self._finishers.append(lambda: self._values.update({key: blobs.value_of(node.kind, stored.dtype, data)}))
+
+    def copy(self, key: int, node: Tensor, view: View, want: Want) -> None:
+        """A view's elements, in C order and in memory of their own."""
+        extents = self._source.extents(node.stored)
+        dtype = want.cast or dtypes.lookup(view.dtype)
+        block = self._allocate(extents, want, dtype, view.shape, None)
+        whole = View(dtype.name, view.shape, strides.c_strides(view.shape, dtype.itemsize))
+        if len(block.data):
+            self.into(node.stored, view, _elements(block.data, whole), want.cast)
+        self._finishers.append(partial(self._hand_out, block, [(_User(key, node, want), whole)], own=True))
+
+    def into(self, stored: int, view: View, target: NDArray[Any], cast: DType | None) -> None:
+        """A view's elements, into raw elements that exist already."""
+        extents = self._source.extents(stored)
+        dtype = dtypes.lookup(view.dtype)
+        convert = caster(dtype, cast, extents[0].path) if cast else None
+        if convert and gather.unit_of(view) != dtype.itemsize:  # its elements may straddle chunks
+            raw = np.empty(view.shape, f"V{dtype.itemsize}")
+            self._finishers.append(partial(convert, target, raw))
+            target, convert = raw, None
+        self._reads += gather.gather(extents, view, target, convert)
+
+    def run(self, meter: Meter | None = None) -> dict[int, Any]:
+        while self._groups:
+            (stored, _, _), users = self._groups.popitem()
+            self._plan(stored, users)
+        reads.execute(self._reads, verify=self._verify is None or bool(self._verify), meter=meter)
+        self._reads.clear()
+        self._finishers.reverse()
+        while self._finishers:  # each lets go of its staging memory before the next one runs
+            self._finishers.pop()()
+        return self._values
+
+    def _plan(self, number: int, users: list[_User]) -> None:
+        stored = self._source.manifest.tensors[number]
+        want, whole = users[0].want, stored.whole()
+        if all(user.node.view is None and user.want == want for user in users) and self._mapping(number, want) is None:
+            self._plan_whole(number, users)
+            return
+        sharers = []
+        for user in users:
+            view = user.node.view or whole
+            if stored.strides is not None:
+                self._plan_whole(number, [user])  # tied, but to a tensor of another framework
+            elif user.want.adapter.can_view(View(view.dtype, view.shape, view.strides)) and _survives_cast(
+                view, whole, want
+            ):
+                sharers.append((user, view))
+            else:
+                self.copy(user.key, user.node, view, user.want)
+        if sharers:
+            self._plan_shared(number, sharers)
+
+    def _plan_whole(self, number: int, ties: list[_User]) -> None:
+        """The usual case: an ordinary tensor that owns its memory."""
+        stored, want = self._source.manifest.tensors[number], ties[0].want
+        extents, saved = self._source.extents(number), dtypes.lookup(stored.dtype)
+        view = _cast_view(View(stored.dtype, stored.shape, stored.strides or stored.whole().strides), want.cast)
+        block = self._allocate(extents, want, want.cast or saved, stored.shape, stored.strides and view.strides)
+        if len(block.data) and (want.cast or stored.strides):
+            self.into(number, stored.whole(), _elements(block.data, view), want.cast)
+        else:
+            self._reads += gather.gather_range(extents, 0, block.data)
+        self._finishers.append(partial(self._hand_out, block, [(tie, view) for tie in ties], own=True))
+
+    def _plan_shared(self, number: int, sharers: list[tuple[_User, View]]) -> None:
+        extents, want = self._source.extents(number), sharers[0][0].want
+        for user, view in sharers:
+            _check_dtype(extents, user.want.adapter, want.cast or dtypes.lookup(view.dtype))
+        ranges = [_bounds(view) for _, view in sharers]
+        low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        # Start where the widest elements come out aligned, as torch needs them.
+        widest = max((view for _, view in sharers), key=_itemsize)
+        lead = (low - widest.offset) % math.gcd(_itemsize(widest), 16)
+        moved = [
+            (user, _cast_view(View(view.dtype, view.shape, view.strides, view.offset - low + lead), want.cast))
+            for user, view in sharers
+        ]
+        mapping = self._mapping(number, want)
+        if mapping is not None and not any(user.node.big_endian for user, _ in sharers):
+            block = Block(mapping[extents[0].offset + low - lead : extents[0].offset + high])
+            self._reads += reads.cut(extents[0], low, high) if self._verify else ()
+        else:
+            # NumPy's arrays must not lie in memory that torch could resize under them.
+            host = min((user.want for user, _ in sharers), key=lambda want: want.adapter.name != "numpy")
+            count = (high - low) // _itemsize(widest) if want.cast else 0
+            size = count * want.cast.itemsize if want.cast else lead + high - low
+            block = self._allocate(extents, host, dtypes.BYTE, (size,), None)
+            if want.cast and len(block.data):
+                flat = View(widest.dtype, (count,), (_itemsize(widest),), low)
+                self.into(number, flat, block.data.view(f"V{want.cast.itemsize}"), want.cast)
+            else:
+                block.data[:lead] = 0
+                self._reads += gather.gather_range(extents, low, block.data[lead:])
+        for (user, view), (_, saved) in zip(moved, sharers, strict=True):
+            if not user.want.adapter.can_view(view):
+                self.copy(user.key, user.node, saved, user.want)
+        viewable = [(user, view) for user, view in moved if user.want.adapter.can_view(view)]
+        self._finishers.append(partial(self._hand_out, block, viewable, own=False))
+
+    def _hand_out(self, block: Block, users: Sequence[tuple[_User, View]], *, own: bool) -> None:
+        if users and (want := users[0][0].want).device is not None:
+            block, own = want.adapter.move(block, want.device), False
+        for user, view in users:
+            adapter = user.want.adapter
+            try:
+                self._values[user.key] = adapter.dress(block.owner if own else adapter.view(block, view), user.node)
+            except (RuntimeError, ValueError, TypeError):
+                raise malformed(f"a tensor that {adapter.name} cannot make") from None
+            own = False
+
+    def _allocate(
+        self, extents: list[Extent], want: Want, dtype: DType, shape: strides.Shape, steps: strides.Shape | None
+    ) -> Block:
+        _check_dtype(extents, want.adapter, dtype)
+        with self._allocating():
+            block = want.adapter.empty(dtype, shape, steps, want.device)
+        memory.prefer_huge_pages(block.data)
+        return block
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            if self._source.reader.size is not None:
+                raise
+            raise LimitError("the stream declares a tensor that is larger than this machine's memory.") from None
+
+    def _mapping(self, number: int, want: Want) -> Bytes | None:
+        """The mapped file, if a stored tensor can be used where it lies."""
+        if not self._mmap or want.cast or want.device is not None:
+            return None
+        stored, extents = self._source.manifest.tensors[number], self._source.extents(number)
+        aligned = extents[0].offset % math.gcd(dtypes.lookup(stored.dtype).itemsize, 16) == 0
+        if stored.strides is not None or len(extents) > 1 or not stored.nbytes or not aligned:
+            return None
+        reader = extents[0].reader
+        if reader not in self._mappings:
+            self._mappings[reader] = reader.map()
+        return self._mappings[reader]
+
+
+def _check_dtype(extents: list[Extent], adapter: Adapter, dtype: DType) -> None:
+    if not adapter.supports(dtype):
+        others = " or ".join(f'framework="{name}"' for name in arrays.FRAMEWORKS if name != adapter.name)
+        raise UnsupportedError(
+            f"tensor {quote(extents[0].path)} has the dtype {quote(dtype.label)}, which the installed "
+            f"{adapter.name} lacks. Load it with {others}, or leave it out with only=."
+        )
+
+
+def _itemsize(view: View) -> int:
+    return dtypes.lookup(view.dtype).itemsize
+
+
+def _bounds(view: View) -> tuple[int, int]:
+    low, high = strides.reach(view.shape, view.strides, _itemsize(view))
+    return view.offset + low, view.offset + high
+
+
+def _elements(data: Bytes, view: View) -> NDArray[Any]:
+    return strides.elements(data, view.offset, view.shape, view.strides, _itemsize(view))
+
+
+def _survives_cast(view: View, whole: View, want: Want) -> bool:
+    """Whether casting the stored tensor casts the view's elements, so that it can stay a view."""
+    steps = (view.offset, *map(abs, view.strides))
+    return not want.cast or (view.dtype == whole.dtype and strides.in_whole_elements(steps, _itemsize(view)))
+
+
+def _cast_view(view: View, cast: DType | None) -> View:
+    if cast is None:
+        return view
+    offset, *steps = (step // _itemsize(view) * cast.itemsize for step in (view.offset, *view.strides))
+    return View(cast.name, view.shape, tuple(steps), offset)

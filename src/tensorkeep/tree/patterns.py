@@ -1,0 +1,60 @@
+"""The globs and prefixes by which a caller names paths, which count from the subtree if one is chosen."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from typing import TypeAlias
+
+from tensorkeep.errors import MismatchError, quote
+
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None]
+
+_MOST_COMPARED = 3000
+
+
+class Globs:
+    """Remembers which patterns have matched, so that a typing error does not pass in silence."""
+
+    def __init__(self, option: str, patterns: str | Iterable[str], stem: str = "") -> None:
+        """A pattern may also be spelled from the root, with `stem` in front."""
+        self._option = option
+        self.patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+        if not all(isinstance(pattern, str) for pattern in self.patterns):
+            raise TypeError(f"{option}= takes globs as strings")
+        self._bare = [pattern.removeprefix(stem) for pattern in self.patterns]
+        self._tests = [re.compile(fnmatch.translate(pattern)).match for pattern in self._bare]
+        self._unused = set(range(len(self.patterns)))
+
+    def match(self, path: str, *, literally: bool = False) -> bool:
+        """A path always matches itself, whatever characters it has."""
+        hits = [n for n, bare in enumerate(self._bare) if path == bare or (not literally and self._tests[n](path))]
+        self._unused.difference_update(hits)
+        return bool(hits)
+
+    def refuse_unused(self, paths: Iterable[str]) -> None:
+        if self._unused or not self.patterns:
+            pattern = self.patterns[min(self._unused)] if self._unused else ""
+            raise no_match(self._option, pattern, paths)
+
+
+def no_match(option: str, wanted: str, paths: Iterable[str]) -> MismatchError:
+    candidates = [path[:200] for path in islice(dict.fromkeys(filter(None, paths)), _MOST_COMPARED)]
+    near = difflib.get_close_matches(wanted[:200], candidates, n=5, cutoff=0.4) or candidates[:5]
+    return MismatchError(
+        f"{option}={quote(wanted)} matches nothing. The nearest paths are: {', '.join(map(quote, near)) or 'none'}."
+    )
+
+
+def renamer(rename: Rename, stem: str = "") -> Callable[[str], str | None]:
+    """As a function. Of several prefixes that fit, the longest wins."""
+    if callable(rename):
+        return rename
+    if not isinstance(rename, Mapping) or not all(isinstance(text, str) for pair in rename.items() for text in pair):
+        raise TypeError("rename= takes a dict from old prefix to new prefix, or a function of the path")
+    rules = [
+        (old.removeprefix(stem), new.removeprefix(stem) if old.startswith(stem) else new) for old, new in rename.items()
+    ]
+    rules.sort(key=lambda rule: -len(rule[0]))
+    return lambda path: next((new + path[len(old) :] for old, new in rules if path.startswith(old)), path)
