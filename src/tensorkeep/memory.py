@@ -15,6 +15,7 @@ Bytes: TypeAlias = NDArray[np.uint8]  # flat and contiguous; NumPy copies these 
 
 BLOCK = 4096  # what direct I/O aligns addresses, offsets and lengths to
 _HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 if _libc:
@@ -64,6 +65,13 @@ def prefer_huge_pages(fresh: Bytes) -> None:
         _libc.madvise(address(fresh) - lead, len(fresh) + lead, getattr(mmap, "MADV_HUGEPAGE", 0))
 
 
+def prefault(fresh: Bytes) -> None:
+    """Take the page faults of memory that is about to be filled in one call, and not one by one."""
+    if _libc:
+        lead = address(fresh) % mmap.PAGESIZE
+        _libc.madvise(address(fresh) - lead, len(fresh) + lead, _MADV_POPULATE_WRITE)
+
+
 def discard(spent: Bytes) -> None:
     """Give back the pages that lie wholly within `spent`, which must not be read again."""
     lead = -address(spent) % mmap.PAGESIZE
@@ -72,10 +80,10 @@ def discard(spent: Bytes) -> None:
         _libc.madvise(address(spent) + lead, size, mmap.MADV_DONTNEED)
 
 
-def resident_share(mapped: Bytes) -> float:
-    """How much of a file mapping's range is in the page cache. All of it, if nobody can tell."""
+def resident_share(mapped: Bytes) -> float | None:
+    """How much of a file mapping's range is in the page cache, if the system tells."""
     lead = address(mapped) % mmap.PAGESIZE
     pages = np.empty(-(-(len(mapped) + lead) // mmap.PAGESIZE), np.uint8)
     if not _libc or _libc.mincore(address(mapped) - lead, len(mapped) + lead, address(pages)):
-        return 1.0
+        return None
     return (len(pages) - pages.tobytes().count(0)) / len(pages)

@@ -122,6 +122,6 @@ def test_an_open_checkpoint_can_be_saved_over_itself(path, layout):
 def test_damage_in_a_source_stops_a_conversion(path):
     data = bytearray(dumps({"w": np.ones(10)}))
     data[-1] ^= 1
-    with tk.open(io.BytesIO(data)) as checkpoint, pytest.raises(tk.CorruptError, match="^<BytesIO>: tensor 'w'"):
+    with tk.open(io.BytesIO(data)) as checkpoint, pytest.raises(tk.CorruptError, match=r"^<BytesIO>: tensor 'w'"):
         tk.save(checkpoint.tree, path)
     assert not path.exists()

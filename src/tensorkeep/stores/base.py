@@ -23,6 +23,10 @@ class Reader(ABC):
         A direct read bypasses the page cache. Its offset, address and length are whole blocks.
         """
 
+    def is_cached(self, offset: int, size: int) -> bool | None:
+        """Whether a range seems to be in memory already. None if nobody can tell."""
+        return None
+
     def prefers_direct(self, offset: int, size: int) -> bool:
         return False
 

@@ -16,6 +16,8 @@ from tensorkeep.stores.base import IO, Reader
 
 # Below this, a read is over before the disk's queue could fill, and the cache may serve the next one.
 _DIRECT_FROM = 256 << 10
+# The middle of a range stands for all of it: asking about every page would add a tenth to a warm load.
+_SAMPLE = 64 << 10
 
 
 class LocalReader(Reader):
@@ -45,15 +47,21 @@ class LocalReader(Reader):
             done += count
         return done
 
+    def is_cached(self, offset: int, size: int) -> bool | None:
+        with self._lock:
+            probe = self._probe
+        start = offset + max(0, size - _SAMPLE) // 2
+        if probe is None or start >= len(probe):
+            return None
+        share = memory.resident_share(probe[start : start + min(size, _SAMPLE)])
+        return None if share is None else share >= 0.5
+
     def prefers_direct(self, offset: int, size: int) -> bool:
         if self._mode == "buffered" or not system.O_DIRECT:
             return False
+        if self._mode == "auto" and (size < _DIRECT_FROM or self.is_cached(offset, size) is not False):
+            return False
         with self._lock:
-            if self._mode == "auto":
-                if size < _DIRECT_FROM or self._probe is None or offset >= len(self._probe):
-                    return False
-                if memory.resident_share(self._probe[offset : offset + size]) >= 0.5:
-                    return False
             return self._open_direct()
 
     def map(self) -> Bytes | None:
@@ -66,9 +74,17 @@ class LocalReader(Reader):
         if self._direct:
             self._direct.close()
 
+    @property
+    def _own_path(self) -> str:
+        """By descriptor, since the file's name may by now be a newer checkpoint's."""
+        return f"/proc/self/fd/{self._file.fileno()}"
+
     @cached_property
     def _probe(self) -> Bytes | None:
         """A mapping that is never touched, to ask the kernel what is cached."""
+        # Linux says that all is cached to anyone who could not write to the file.
+        if not os.access(self._own_path, os.W_OK):
+            return None
         with suppress(OSError, ValueError):
             if mapping := system.map_private(self._file.fileno(), writable=False):
                 return np.frombuffer(mapping, np.uint8)
@@ -77,9 +93,8 @@ class LocalReader(Reader):
     def _open_direct(self) -> bool:
         if self._direct is None:
             try:
-                # By descriptor, since the path may by now name a newer checkpoint.
                 self._direct = io.FileIO(
-                    f"/proc/self/fd/{self._file.fileno()}",
+                    self._own_path,
                     opener=lambda path, flags: os.open(path, flags | system.O_DIRECT),
                 )
             except OSError:

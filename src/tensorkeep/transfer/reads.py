@@ -16,6 +16,7 @@ from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Extent, ReplacedError, Source
 
 _DISK_THREADS = 16  # requests in flight that it takes to keep a fast disk busy
+_AHEAD = 16  # requests queued for each thread; they hold no memory
 _MOST_STAGED = 128 << 20
 _LARGEST_GAP = 16 << 10  # reading over this much costs less than another request
 _ALONE_FROM = 1 << 20  # from this size on, a copy costs more than a request of its own
@@ -99,12 +100,17 @@ class _Transfer:
         meter.expect(sum(sizes))
 
     def run(self, threads: int | None) -> None:
-        threads = min(
-            threads or max(_DISK_THREADS, workers.cores()), _MOST_STAGED // self._staging, len(self._requests)
-        )
-        if not all(request.reader.parallel for request in self._requests):
-            threads = 1
-        workers.run(self._requests, self._serve, self._served, threads=threads, ahead=8 * threads)
+        threads = min(threads or self._useful_threads(), _MOST_STAGED // self._staging, len(self._requests))
+        workers.run(self._requests, self._serve, self._served, threads=threads, ahead=_AHEAD * threads)
+
+    def _useful_threads(self) -> int:
+        """Threads beyond the cores are there to wait for the disk. Copying from the cache, they evict each other."""
+        requests = self._requests
+        if len(requests) < 2 or not all(request.reader.parallel for request in requests):
+            return 1
+        sample = requests[:: 1 + len(requests) // _DISK_THREADS]
+        cached = all(request.reader.is_cached(request.start, request.stop - request.start) for request in sample)
+        return workers.cores() if cached else max(_DISK_THREADS, workers.cores())
 
     def _needed(self, read: Read) -> tuple[int, int]:
         """The range of its extent that a read must fetch: the whole chunk, if that is to be checked."""
@@ -142,9 +148,12 @@ class _Transfer:
     def _serve(self, request: _Request) -> tuple[int, list[CorruptError]]:
         reader, start, size = request.reader, request.start, request.stop - request.start
         direct = reader.prefers_direct(start, size)
-        sink = request.reads[0].sink
-        if not direct and len(request.reads) == 1 and isinstance(sink, np.ndarray) and len(sink) == size:
-            return size, self._deliver(request, sink[: reader.read(start, sink)], in_place=True)
+        extent, low, high, sink = request.reads[0]
+        if len(request.reads) == 1 and isinstance(sink, np.ndarray) and len(sink) == size:
+            if low == 0 or high == extent.size:
+                memory.prefault(sink)  # huge pages rarely cover the two ends of a tensor
+            if not direct:
+                return size, self._deliver(request, sink[: reader.read(start, sink)], in_place=True)
         buffer = self._buffers.take()
         lead = start % BLOCK if direct else 0
         count = reader.read(start - lead, buffer[: memory.round_up(lead + size) if direct else size], direct=direct)
