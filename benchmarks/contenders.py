@@ -96,8 +96,12 @@ CONTENDERS = {
     OURS: Contender(tk.save, tk.load),
     "torch.save": Contender(synced(torch.save), torch.load),
     "torch.save, mmap": Contender(None, lambda path: owned(torch.load(path, mmap=True)), "torch.save"),
-    "safetensors": Contender(synced(safetensors.torch.save_file), lambda path: owned(safetensors.torch.load_file(path))),
-    "safetensors, pread": Contender(None, lambda path: safetensors.torch.load_file(path, backend="pread"), "safetensors"),
+    "safetensors": Contender(
+        synced(safetensors.torch.save_file), lambda path: owned(safetensors.torch.load_file(path))
+    ),
+    "safetensors, pread": Contender(
+        None, lambda path: safetensors.torch.load_file(path, backend="pread"), "safetensors"
+    ),
     "tensorizer": Contender(synced(tensorizer_save), tensorizer_load),
     "DCP": Contender(synced(dcp_save), dcp_load),
     RAW: Contender(synced(raw_save), raw_load),

@@ -100,7 +100,9 @@ def report(results):
         row(name, lambda column, name=name: seconds(name, column))
     row("**best peer / tensorkeep**", lambda column: f"**{best_peer(column) / medians[OURS, column]:.2f}**")
     row("best peer / raw disk", lambda column: f"{best_peer(column) / medians[RAW, column]:.2f}")
-    row("tensorkeep's memory beyond the state", lambda c: f"{max(peak for _, peak in results[OURS, c]) / 2**20:.0f} MiB")
+    row(
+        "tensorkeep's memory beyond the state", lambda c: f"{max(peak for _, peak in results[OURS, c]) / 2**20:.0f} MiB"
+    )
 
 
 def main():

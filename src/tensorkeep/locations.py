@@ -9,7 +9,8 @@ from typing import IO as FileObject
 from typing import Any, TypeAlias, get_args
 
 from tensorkeep.errors import FormatError, UnsupportedError
-from tensorkeep.foreign import safetensors, strangers
+from tensorkeep.foreign import safetensors
+from tensorkeep.format import strangers
 from tensorkeep.native import commit, plan, reader
 from tensorkeep.stores import stream
 from tensorkeep.stores.base import IO, Store

@@ -104,10 +104,12 @@ def seal(header: bytearray, digests: bytes) -> str:
     return checksum
 
 
-def could_be_length(start: bytes) -> bool:
-    """Whether a file of ours could begin with these few bytes."""
-    end = LENGTH_BYTES + int.from_bytes(start, "little")
-    return end % min(BLOCK, 256 ** len(start)) == 0 and end <= limits.HEADER_BYTES
+def could_be_start(start: bytes) -> bool:
+    """Whether this could be all that is left of a file of ours, cut before the end of its first mark."""
+    length = start[:LENGTH_BYTES]
+    end = LENGTH_BYTES + int.from_bytes(length, "little")
+    padded = end % min(BLOCK, 1 << 8 * len(length)) == 0 and end <= limits.HEADER_BYTES
+    return padded and _FIRST_MARK.startswith(start[LENGTH_BYTES:])
 
 
 def is_ours(raw: memoryview) -> bool:

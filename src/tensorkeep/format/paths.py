@@ -16,7 +16,7 @@ _LONGEST_PATH = 1024
 _KEPT_OF_PATH = 256
 _LONGEST_TUPLE_KEY = 16
 # Shared containers multiply paths: sixty lists can have 2**60 of them.
-_SPARE_PATHS = 200_000
+_SPARE_PATHS = 100_000
 _PATHS_FOR_EACH_REFERENCE = 8
 
 

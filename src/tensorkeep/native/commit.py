@@ -94,9 +94,11 @@ def _sweep(store: Store, own_token: str | None) -> None:
         if litter:
             litter -= reader.files_in_use(store)
     except (OSError, TensorkeepError):
-        return
-    if litter:
-        store.sync()  # the manifest that we read may be another writer's, and not yet durable
-        for name in litter:
-            with suppress(OSError):
-                store.remove(name)
+        litter = set()
+    # The manifest that we read may be another writer's, and not yet durable. And our own draft must be
+    # durable before our data files, or a first save that loses power would look like a lost manifest.
+    if litter or own_token:
+        store.sync()
+    for name in litter:
+        with suppress(OSError):
+            store.remove(name)

@@ -7,12 +7,13 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
+from tensorkeep import dtypes
 from tensorkeep.errors import CorruptError, FormatError, quote
-from tensorkeep.format import container, header, limits, paths
+from tensorkeep.format import container, header, limits, paths, strangers
 from tensorkeep.format import manifest as manifests
 from tensorkeep.format.check import check
 from tensorkeep.format.header import Header
-from tensorkeep.format.manifest import DataFile, Manifest, malformed
+from tensorkeep.format.manifest import DataFile, Manifest, Piece, Stored, malformed
 from tensorkeep.format.schedule import CircularError
 from tensorkeep.memory import Bytes
 from tensorkeep.native import folder
@@ -52,12 +53,14 @@ class NativeSource(Source):
         found = []
         for piece, end in zip(tensor.pieces, ends, strict=True):
             if self.manifest.files is None:
-                extent = _extent(self.reader, self._header, piece.entry)
+                name, reader, index = "", self.reader, self._header
             else:
-                extent = self._in_data_file(piece.file, piece.entry)
-            if extent.size != end - piece.start:
-                raise malformed(f"tensor {quote(extent.path)} and its entry differ in size")
-            extent.start = piece.start
+                name = self.manifest.files[piece.file].name
+                reader, index = self._data_file(piece)
+            extent = _extent(reader, index, piece.entry)
+            if extent.size != end - piece.start or not _reads_alike(tensor, piece.entry, index.entries[piece.entry]):
+                raise malformed(f"tensor {quote(extent.path)} and its entry differ")
+            extent.start, extent.file = piece.start, name
             found.append(extent.check_present())
         return found
 
@@ -76,9 +79,9 @@ class NativeSource(Source):
                     self._readers[number] = None
             opened.pop_all()
 
-    def _in_data_file(self, number: int, entry: str) -> Extent:
+    def _data_file(self, piece: Piece) -> tuple[Reader, Header]:
         assert self.manifest.files
-        file = self.manifest.files[number]
+        number, file = piece.file, self.manifest.files[piece.file]
         with self._lock:
             if number not in self._headers:
                 try:
@@ -90,11 +93,9 @@ class NativeSource(Source):
         found, reader = self._headers[number], self._readers.get(number)
         if isinstance(found, CorruptError) or reader is None:
             raise CorruptError(
-                f"tensor {quote(paths.entry_path(entry))} is lost with data file {quote(file.name)}: {found}"
+                f"tensor {quote(paths.entry_path(piece.entry))} is lost with data file {quote(file.name)}: {found}"
             )
-        extent = _extent(reader, found, entry)
-        extent.file = file.name
-        return extent
+        return reader, found
 
     def _check_data_file(self, number: int, file: DataFile) -> Header:
         if number not in self._readers:
@@ -154,7 +155,10 @@ def open_folder(name: str, store: Store) -> NativeSource:
             reader = opened.enter_context(closing(store.open(MANIFEST)))
         except FileNotFoundError:
             raise _no_manifest(name, store) from None
-        source = NativeSource(name, Prefix(reader), lambda: store)
+        try:
+            source = NativeSource(name, Prefix(reader), lambda: store)
+        except CorruptError as error:
+            raise type(error)(f"in {MANIFEST}, {error}") from None
         opened.pop_all()
         return source
 
@@ -188,6 +192,8 @@ def _missing() -> CorruptError:
 
 
 def _read_header(prefix: Prefix) -> Header:
+    if not prefix.is_ours():  # only in a folder, where the name says that it should be
+        raise CorruptError(str(strangers.explain(bytes(prefix.first(strangers.LOOK_BYTES)))))
     raw = prefix.header()
     if raw is not None:
         return header.parse(raw)
@@ -206,6 +212,12 @@ def _extent(reader: Reader, found: Header, name: str) -> Extent:
         raise malformed(f"the entry {quote(name)} is missing")
     offset, chunk_size = found.size + entry.data_offsets[0], found.description.chunk_size
     return Extent(paths.entry_path(name), reader, offset, entry.size, chunk_size, found.digests[name])
+
+
+def _reads_alike(tensor: Stored, name: str, entry: container.Entry) -> bool:
+    """Whether a stock reader, which sees the entry alone, gets the same tensor as we do."""
+    expected = container.entry_type(dtypes.lookup(tensor.dtype), tensor.shape)
+    return name.startswith(paths.RESERVED) or expected == (entry.dtype, entry.shape)
 
 
 def _read_manifest(reader: Reader, found: Header) -> Manifest:

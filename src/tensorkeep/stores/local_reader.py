@@ -29,7 +29,11 @@ class LocalReader(Reader):
         self._mode = mode
         self._direct: io.FileIO | None = None
         self._lock = threading.Lock()
-        self.size = os.fstat(file.fileno()).st_size
+        try:
+            self.size = os.fstat(file.fileno()).st_size
+        except BaseException:
+            file.close()
+            raise
 
     def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
         done = 0

@@ -3,7 +3,7 @@
 import re
 
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError
-from tensorkeep.format import container, header
+from tensorkeep.format import header
 
 LOOK_BYTES = 512
 
@@ -45,6 +45,6 @@ def explain(start: bytes) -> TensorkeepError:
             return FormatError(f"this is {what}, not a tensorkeep checkpoint. {cure}")
     if not any(start):
         return CorruptError("the file begins with nothing but zeros. Whatever wrote or copied it did not finish.")
-    if len(start) <= container.LENGTH_BYTES and header.could_be_length(start):
+    if header.could_be_start(start):
         return CorruptError(f"the file is cut short after {len(start)} bytes. Copy it again.")
     return FormatError(f"this is not a checkpoint in any format that tensorkeep reads. It begins with {start[:32]!r}.")
