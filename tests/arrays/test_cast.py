@@ -43,3 +43,13 @@ def test_overflow_is_an_error_and_infinity_is_not():
 def test_a_target_that_is_no_float_is_refused(dtype):
     with pytest.raises(ValueError, match="dtype"):
         loads(dumps(np.ones(1)), dtype=dtype)
+
+
+def test_infinity_overflows_a_type_that_has_none():
+    with pytest.raises(tk.MismatchError, match="holds inf"):
+        loads(dumps(torch.tensor([torch.nan, torch.inf])), dtype="float8_e4m3fn")
+
+
+def test_elements_that_were_not_chosen_do_not_overflow():
+    w = torch.tensor([[1, 1e9], [2, 1e9]])
+    assert loads(dumps({"w": w, "column": w[:, 0]}), subtree="column", dtype="float16").tolist() == [1, 2]

@@ -125,3 +125,11 @@ def test_damage_in_a_source_stops_a_conversion(path):
     with tk.open(io.BytesIO(data)) as checkpoint, pytest.raises(tk.CorruptError, match=r"^<BytesIO>: tensor 'w'"):
         tk.save(checkpoint.tree, path)
     assert not path.exists()
+
+
+@pytest.mark.parametrize("index", [(0, slice(None), [1, 2]), ([0, 1], slice(None, None, -1)), np.array([True, False])])
+def test_a_torch_tensor_is_indexed_by_numpys_rules_too(index):
+    tensor = torch.arange(30).reshape(2, 5, 3)
+    with tk.open(io.BytesIO(dumps(tensor))) as checkpoint:
+        assert torch.equal(checkpoint.tree[index], torch.tensor(tensor.numpy()[index].tolist()))
+        assert np.asarray(checkpoint.tree).tolist() == tensor.tolist()

@@ -4,6 +4,7 @@ import pytest
 
 import tensorkeep as tk
 
+from support.classes import TaggedArray
 from support.compare import dumps, loads, round_trip, stock_entries
 
 RECORD = np.dtype([(("title", "a"), ">i2"), ("b", ml_dtypes.bfloat16, (2,)), ("c", [("d", "U3")])], align=True)
@@ -75,3 +76,10 @@ def test_a_legacy_generator_keeps_its_spare_normal():
 def test_loaded_arrays_own_their_memory(path):
     tk.save([np.ones((2, 3)), np.ones((2, 3), order="F")], path)
     assert all(array.flags.owndata for array in tk.load(path))
+
+
+def test_a_subclass_keeps_its_attributes_when_allowed():
+    array = np.ones(2).view(TaggedArray)
+    array.unit = "m"
+    loaded = loads(dumps(array), allow=[TaggedArray])
+    assert (type(loaded), loaded.tolist(), loaded.unit) == (TaggedArray, [1, 1], "m")

@@ -54,6 +54,12 @@ def test_paths_that_blow_up_when_listed_are_refused(verb):
     assert_refused_cheaply(lambda: verb(io.BytesIO(data)))
 
 
+def test_a_list_that_holds_itself_many_times_takes_linear_time():
+    data, start = with_nodes([composite("list", items=[0] * 20_000)]), time.process_time()
+    assert len(loads(data, only=["7"])) == 20_000
+    assert time.process_time() - start < 2
+
+
 def test_an_opaque_prints_without_its_parts():
     with pytest.warns(tk.TensorkeepWarning):
         loaded = loads(with_nodes([*doubling("list", "items"), composite("call", [60], name="a:\x1b[2J")]))
@@ -64,6 +70,18 @@ def test_sparse_indices_outside_their_tensor_are_refused():
     parts = Parts.of(dumps(torch.sparse_coo_tensor([[76]], [1.0], (77,), check_invariants=True)))
     parts.manifest["nodes"][parts.manifest["nodes"].index(77)] = 2
     assert_refused_cheaply(lambda: loads(parts.file()))
+
+
+def test_expanded_sparse_indices_are_refused_and_expanded_values_are_not():
+    one, count = torch.zeros(1, 1, dtype=torch.int64), 1 << 30
+    with pytest.raises(tk.LimitError):
+        dumps(
+            torch.sparse_coo_tensor(
+                one.expand(1, count), torch.ones(1).expand(count), check_invariants=False, size=(1,)
+            )
+        )
+    wide = torch.sparse_coo_tensor(one, torch.ones(1).expand(1, count), (1, count), check_invariants=True)
+    assert loads(dumps(wide)).shape == (1, count)
 
 
 def test_a_save_refuses_what_a_load_would():

@@ -125,9 +125,13 @@ def test_groups_in_another_order_are_refused():
 
 
 def test_another_kind_of_optimizer_is_refused():
-    model = linears("a")
-    with pytest.raises(tk.MismatchError, match="'opt/param_groups/0/momentum' is missing"):
-        restore({"model": model, "opt": torch.optim.SGD(model.parameters())}, with_adam(linears("a"), steps=1))
+    model, saved = linears("a"), with_adam(linears("a"), steps=1)
+    target = {"model": model, "opt": torch.optim.SGD(model.parameters())}
+    with pytest.raises(tk.MismatchError, match=r"'opt' was saved by another kind of optimizer.*'momentum'"):
+        restore(target, saved)
+    with pytest.warns(tk.TensorkeepWarning, match="another kind"):
+        restore(target, saved, strict=False)
+    assert (weights(model), dict(target["opt"].state)) == (weights(saved["model"]), {})
 
 
 def test_an_optimizer_of_many_parameters_is_restored():
@@ -140,3 +144,46 @@ def test_an_optimizer_of_many_parameters_is_restored():
         return {"model": model, "opt": optimizer}
 
     assert moments(restore(run(0), saved := run(1))) == moments(saved)
+
+
+def test_an_optimizer_restored_after_its_model_finds_its_slots_by_the_parameters_values():
+    saved, target = with_adam(linears("a", "b"), steps=2), with_adam(linears("b", "a"))
+    for key in ("model", "opt"):
+        restore(target[key], saved, subtree=key)
+    assert moments(target) == moments(saved)
+
+
+def test_an_optimizer_alone_finds_its_slots_by_their_names():
+    def named(model):
+        return {"model": model, "opt": torch.optim.Adam(model.named_parameters())}
+
+    saved, target = named(linears("a", "b")), named(linears("b", "a"))
+    train(saved["model"], saved["opt"])
+    restore(target["opt"], saved["opt"].state_dict())
+    assert moments(target) == moments(saved)
+    assert target["opt"].param_groups[0]["param_names"][0] == "b.weight"
+
+
+def test_a_cast_leaves_the_moments_of_a_parameter_that_stays_wide():
+    saved, model = with_adam(linears("a", "b"), steps=2), linears("a", "b")
+    model["a"].bfloat16()
+    assert moments(restore(with_adam(model), saved, dtype="bfloat16"))["b.bias"] == moments(saved)["b.bias"]
+
+
+def test_a_lazy_models_optimizer_is_restored():
+    saved = with_adam(linears("a", "b"), steps=2)
+    target = with_adam(torch.nn.ModuleDict({name: torch.nn.LazyLinear(4) for name in "ba"}))
+    assert moments(restore(target, saved)) == moments(saved)
+
+
+def test_half_a_slot_is_refused():
+    with pytest.raises(tk.MismatchError, match="'opt/state/0/step' is skipped, but the rest of its slot needs it"):
+        restore(with_adam(linears("a")), with_adam(linears("a"), steps=1), skip=["*step"])
+
+
+def test_the_slot_of_a_dropped_or_a_resized_and_skipped_parameter_goes_with_it():
+    saved = with_adam(linears("body", "head"), steps=2)
+    dropped = restore(with_adam(linears("body")), saved, rename=lambda path: None if "head" in path else path)
+    resized = restore(with_adam(linears("body", "head", head=9)), saved, skip=["model/head.*"])
+    assert moments(dropped)["body.bias"] == moments(resized)["body.bias"] == moments(saved)["body.bias"]
+    assert moments(resized)["head.bias"] == {}

@@ -188,7 +188,10 @@ def run(cases, seed, first=0, on_finding=None):
             except tk.TensorkeepError as error:
                 outcomes[type(error).__name__] += 1
             except Exception as error:
-                (on_finding or _stop)(number, error)
+                if "from load_state_dict" in str(getattr(error, "__notes__", "")):
+                    outcomes["refused by the target's own code"] += 1
+                else:
+                    (on_finding or _stop)(number, error)
             if time.process_time() - start > 1:
                 (on_finding or _stop)(number, TimeoutError("over a second"))
     return outcomes

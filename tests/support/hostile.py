@@ -107,6 +107,15 @@ CASES = {
     "one long text copied many times": lambda: with_nodes(
         ["1" * 1_000_000, *[composite("Decimal", [0])] * 20_000, composite("list", items=range(20_001))]
     ),
+    "an expanded view that has to be copied": lambda: changed(
+        lambda parts: parts.node("tensor").__setitem__(slice(2, 4), ["torch", ["float64", [2, 1 << 30], [-8, 0], 8]])
+    ),
+    "an expanded view that has to be swapped": lambda: changed(
+        lambda parts: parts.node("tensor").__setitem__(3, ["float64", [1 << 30], [0], 0]), np.ones(1, ">f8")
+    ),
+    "a class for every named tuple": lambda: with_nodes(
+        [*(composite("namedtuple", name=f"a:B{n}") for n in range(30_000)), composite("list", items=range(30_000))]
+    ),
     "keys of one hash": colliding_keys,
     "a key twice": lambda: with_nodes([1, True, composite("dict", keys=[0, 1], values=[0, 1])]),
     "a call that is not named as one": lambda: with_nodes(["x", composite("list", name="builtins:print")]),

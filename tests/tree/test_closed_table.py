@@ -54,7 +54,7 @@ VALUES = {
     "decimal nan keys": {decimal.Decimal("nan"): 1, decimal.Decimal("nan"): 2},
     "odd keys": {None: 1, (1, ("a", 2.5)): 2, frozenset({1}): 3, b"k": 4, True: 5},
     "ordered dict": with_metadata(),
-    "defaultdict": [collections.defaultdict(kind, a=1) for kind in (list, int, set, dict, None)],
+    "defaultdict": [collections.defaultdict(kind, a=1) for kind in (list, int, dict, collections.Counter, None)],
     "counter": collections.Counter({3: 2, "x": -1}),
     "deque": [collections.deque([1, 2], 2), collections.deque()],
     "range and slice": [range(1, 10**30, 3), slice(None, -1, 2)],

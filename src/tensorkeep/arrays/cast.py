@@ -30,7 +30,7 @@ def caster(source: DType, target: DType, path: str) -> Callable[[NDArray[Any], N
             values = raw.view(before).astype(wide, copy=False)
             result = values.astype(after)
             lost = ~np.isfinite(result)
-            if lost.any() and (lost := lost & np.isfinite(values)).any():
+            if lost.any() and (lost := lost & ~np.isnan(values) & (result.astype(wide) != values)).any():
                 raise MismatchError(
                     f"{place(path)} holds {values[lost].flat[0]}, which overflows {target.name}. Choose a wider dtype=."
                 )

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from tensorkeep import arrays, dtypes, strides
 from tensorkeep.arrays.base import Array
 from tensorkeep.errors import MismatchError
@@ -55,6 +57,10 @@ class Lazy:
 
     def __getitem__(self, index: Any) -> Any:
         return self.read()[index]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """Without this, NumPy would wrap the `Lazy` itself in an array of objects."""
+        return np.asarray(self.read(), dtype)
 
     def __repr__(self) -> str:
         return f"Lazy(shape={self.shape}, dtype={self.dtype!r})"

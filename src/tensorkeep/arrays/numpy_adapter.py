@@ -54,7 +54,14 @@ class NumpyAdapter(Adapter):
         return bool(tensor.flags.writeable)
 
     def assign(self, tensor: Any, values: Any) -> None:
-        tensor[...] = values
+        if isinstance(tensor, np.ma.MaskedArray):
+            hard = values.hardmask
+            tensor.soften_mask().data[...] = values.data  # also what lies under the mask
+            tensor.mask, tensor.fill_value = np.ma.getmaskarray(values), values.fill_value
+            if hard:
+                tensor.harden_mask()
+        else:
+            tensor[...] = values
 
     def _describe(self, array: Any) -> Array:
         dtype = array.dtype

@@ -186,7 +186,9 @@ KINDS = {
     "numpy.matrix": Kind(lambda array: array.view(np.matrix), (np.ndarray,)),
     "numpy.recarray": Kind(lambda array: array.view(np.recarray), (np.ndarray,)),
     "numpy.masked": Kind(_masked, (np.ndarray, (np.ndarray, _NONE), (np.ndarray, np.generic, _NONE), bool)),
-    "numpy.subclass": Kind(lambda cls, array: array.view(cls), (type, np.ndarray)),
+    "numpy.subclass": Kind(
+        lambda cls, array: array.view(cls), (type, np.ndarray), lambda array, form: vars(array).update(form.state)
+    ),
     "numpy.SeedSequence": Kind(_seed_sequence, (str,)),
     "numpy.BitGenerator": Kind(_bit_generator, (str, object)),
     "numpy.Generator": Kind(_generator, (object,)),

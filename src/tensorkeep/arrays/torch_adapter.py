@@ -122,7 +122,7 @@ class TorchAdapter(Adapter):
         return self.describe(value) if torch_kinds.is_dense(value, subclasses=True) else None
 
     def is_writable(self, tensor: Any) -> bool:
-        return True
+        return tensor.dtype not in (torch.quint4x2, torch.quint2x4)  # torch has no copy for these
 
     def assign(self, tensor: Any, values: Any) -> None:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -150,16 +150,13 @@ class TorchAdapter(Adapter):
         old = [tensor.untyped_storage() for tensor in bare.values()]
         sizes = {storage._cdata: storage.nbytes() for storage in old}
         blocks = {key: self.empty(dtypes.BYTE, (size,)) for key, size in sizes.items()}
-        # Views first: a tensor cannot be swapped while a view refers to it.
-        for tensor in sorted(bare.values(), key=lambda tensor: tensor._base is None):
+        for tensor in bare.values():
             key, offset = origin(tensor)
             memory.prefer_huge_pages(blocks[key].data)
             real = torch_kinds.over(_storage(blocks[key]), tensor.dtype, offset, tensor.shape, tensor.stride())
-            real = torch.Tensor._make_subclass(type(tensor), real, tensor.requires_grad)
-            real.__dict__.update(tensor.__dict__)
             # The object stays the same one, so modules and optimizers that hold it see the new memory.
-            torch.utils.swap_tensors(tensor, real)
-            del real
+            # `torch.utils.swap_tensors` would refuse an RNN's weights, which have weak references.
+            torch._C._swap_tensor_impl(tensor, real.requires_grad_(tensor.requires_grad))
 
 
 def _storage(block: Block) -> torch.UntypedStorage:

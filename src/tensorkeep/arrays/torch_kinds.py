@@ -144,7 +144,6 @@ def _tensor_kind(make: Any, *signature: Any) -> Kind:
 
 
 def _sparse_coo(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], coalesced: bool) -> Any:
-    _refuse_expanded(indices)
     checked = not values.is_meta
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=checked
@@ -152,7 +151,6 @@ def _sparse_coo(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, .
 
 
 def _sparse_compressed(major: Any, minor: Any, values: Any, shape: tuple[int, ...], layout: torch.layout) -> Any:
-    _refuse_expanded(major, minor)
     checked = not values.is_meta
     return torch.sparse_compressed_tensor(
         major.contiguous(),
@@ -163,12 +161,6 @@ def _sparse_compressed(major: Any, minor: Any, values: Any, shape: tuple[int, ..
         device=values.device,
         check_invariants=checked,
     )
-
-
-def _refuse_expanded(*tensors: torch.Tensor) -> None:
-    """An expanded tensor can claim any number of elements, to be checked or copied, with the bytes of one."""
-    if any(tensor.numel() > 1 << 20 and tensor.nbytes > tensor.untyped_storage().nbytes() for tensor in tensors):
-        raise ValueError("a part that repeats itself")
 
 
 def _quantized(codes: Any, dtype: torch.dtype, shape: tuple[int, ...], scale: Any, zero: Any, axis: int | None) -> Any:
@@ -182,7 +174,6 @@ def _quantized(codes: Any, dtype: torch.dtype, shape: tuple[int, ...], scale: An
     if axis is None:
         tensor = torch._empty_affine_quantized(start, scale=scale, zero_point=zero, dtype=dtype, device=codes.device)
     else:
-        _refuse_expanded(scale, zero)
         if not scale.shape == zero.shape == (shape[axis],):
             raise ValueError("the scales do not fit the axis")
         tensor = torch._empty_per_channel_affine_quantized(
@@ -197,7 +188,6 @@ def _quantized(codes: Any, dtype: torch.dtype, shape: tuple[int, ...], scale: An
 def _nested(parts: tuple[Any, ...]) -> Any:
     if not all(is_dense(part) for part in parts):
         raise UnavailableError
-    _refuse_expanded(*parts)
     return torch.nested.nested_tensor(list(parts))
 
 
@@ -208,7 +198,6 @@ def _jagged(values: Any, offsets: Any, lengths: Any, axis: int) -> Any:
 def _mkldnn(dense: torch.Tensor) -> Any:
     if not torch.backends.mkldnn.is_available() or not dense.is_cpu:
         raise UnavailableError
-    _refuse_expanded(dense)
     return dense.to_mkldnn()
 
 
@@ -233,7 +222,6 @@ def _generator(device: str, state: bytes) -> Any:
 def _storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
     storage = data.untyped_storage()
     if data.nbytes != storage.nbytes() or not strides.is_c_order(tuple(data.shape), data.stride(), 1):
-        _refuse_expanded(data)
         storage = data.clone().untyped_storage()
     return storage if dtype is None else torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 

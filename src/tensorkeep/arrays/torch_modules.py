@@ -16,6 +16,10 @@ def is_module(value: Any) -> bool:
     return _is_a(value, "torch.nn", "Module")
 
 
+def is_optimizer(value: Any) -> bool:
+    return _is_a(value, "torch.optim", "Optimizer")
+
+
 def is_tensor(value: Any) -> bool:
     return _is_a(value, "torch", "Tensor")
 
@@ -30,7 +34,7 @@ def is_uninitialized(value: Any) -> bool:
 
 def optimizer_parameters(value: Any, state: Any) -> list[list[Any]] | None:
     """An optimizer's parameters by group, if `state` has the usual form, which lists them by position."""
-    if not _is_a(value, "torch.optim", "Optimizer") or not isinstance(state, dict):
+    if not is_optimizer(value) or not isinstance(state, dict):
         return None
     groups = [list(group["params"]) for group in value.param_groups]
     usual = isinstance(state.get("state"), dict) and slot_ids(state.get("param_groups")) is not None
@@ -62,7 +66,7 @@ def locate(module: Any, key: str) -> tuple[str, Any]:
         part, inner = parts[0], _wrapped_child(module)
         if inner and part != inner:  # the wrapper has already left its name out
             module = module._modules[inner]
-        elif module._modules.get(part) is None:
+        elif part not in module._modules or module._modules[part] is None:
             break
         else:
             module = module._modules[parts.pop(0)]
@@ -70,9 +74,19 @@ def locate(module: Any, key: str) -> tuple[str, Any]:
     return ".".join(kept + parts), module
 
 
-def resizes_on_load(module: Any) -> bool:
-    """Whether a module has its own way of loading, as observers do, whose buffers start empty."""
-    return type(module)._load_from_state_dict is not sys.modules["torch.nn"].Module._load_from_state_dict
+def is_made_on_load(module: Any, key: Any, value: Any) -> bool:
+    """Whether an entry of a module's state dict takes its type or shape from what is loaded."""
+    if not isinstance(key, str):
+        return False
+    if key.rpartition(".")[2] == "_extra_state" or is_uninitialized(value):
+        return True
+    if not is_tensor(value) or value.numel() > 1:
+        return False
+    owner = locate(module, key)[1]
+    if not value.numel():
+        return type(owner)._load_from_state_dict is not sys.modules["torch.nn"].Module._load_from_state_dict
+    # A fresh fake quantizer has one scale, and a trained one has one for each channel.
+    return _is_a(owner, "torch.ao.quantization.fake_quantize", "FakeQuantizeBase")
 
 
 def _wrapped_child(module: Any) -> str | None:

@@ -32,11 +32,13 @@ def restore(
     plan = Plan(source, selection, options, Globs("skip", skip, selection.stem), renamed=rename is not None)
     matcher = Matcher(plan)
     result = trampoline.run(matcher.match(target, selection.root, None, Mode.PLAIN))
+    matcher.excuse_ties()
     for pending in matcher.optimizers:  # last, when the models have shown where each parameter is
         trampoline.run(optimizers.match(matcher, pending))
     if plan.skip.patterns:
         plan.skip.refuse_unused(selection.all_paths())
 
+    plan.fills.drop_overflows(plan.report)
     plan.fills.drop_conflicts(plan.report)
     plan.build_values(read=not (strict and plan.report))
     if strict and plan.report:
@@ -44,8 +46,8 @@ def restore(
 
     try:
         plan.fills.run(options.meter)
-    except (CorruptError, MismatchError) as error:
-        raise type(error)(f"{error} The target may be partly written: do not train on it.") from None
+    except CorruptError as error:
+        raise CorruptError(f"{error} The target may be partly written: do not train on it.") from None
     plan.apply()
 
     name = printable(source.name)
@@ -54,7 +56,7 @@ def restore(
     plan.warn_of_opaque()
     if bare := plan.fills.left_on_meta():
         shown = ", ".join(map(quote, bare[:_MOST_LISTED])) + (", ..." if len(bare) > _MOST_LISTED else "")
-        warn(f"{name}: these are still on the meta device, as the checkpoint has no values for them: {shown}")
+        warn(f"{name}: these got no values, and are still on the meta device: {shown}")
     for caution in plan.cautions:
         warn(f"{name}: {caution}")
     return result.value

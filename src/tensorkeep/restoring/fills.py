@@ -8,7 +8,7 @@ from tensorkeep import dtypes, memory, strides
 from tensorkeep.arrays import torch_modules
 from tensorkeep.arrays.base import Adapter, Array, HostArray
 from tensorkeep.dtypes import DType
-from tensorkeep.errors import place
+from tensorkeep.errors import MismatchError, place
 from tensorkeep.format import paths
 from tensorkeep.format.manifest import Tensor, View
 from tensorkeep.restoring.report import Report
@@ -54,17 +54,26 @@ class Fills:
             self._aliases += [fill.tensor for fill in fills]
         self._fills = kept
 
+    def drop_overflows(self, report: Report) -> None:
+        """Try each cast beforehand, into one element of scratch memory."""
+        kept = []
+        for fill in self._fills:
+            try:
+                if fill.cast:
+                    view, size = self._source.manifest.view(fill.node), fill.cast.itemsize
+                    nowhere = strides.elements(np.empty(size, np.uint8), 0, view.shape, (0,) * len(view.shape), size)
+                    self._read(fill, nowhere)
+                kept.append(fill)
+            except MismatchError:
+                report.differ(fill.path, f"holds a value that overflows {fill.array.dtype.name}")
+        self._fills = kept
+
     def run(self, meter: Meter | None) -> None:
         aliases = self._aliases + [t for module in self.modules.values() for _, t in torch_modules.own_tensors(module)]
-        bare = [fill for fill in self._fills if fill.array.node.device == "meta"]
-        fills = [(fill.tensor, fill.adapter, fill.node, fill.cast) for fill in self._fills]
-        self._fills = []  # their descriptions hold aliases, which would keep the old tensors in use
-        if bare:
-            adapter, tensors = bare[0].adapter, [fill.tensor for fill in bare]
-            del bare
-            adapter.give_memory(tensors, aliases)
+        if bare := [fill for fill in self._fills if fill.array.node.device == "meta"]:
+            bare[0].adapter.give_memory([fill.tensor for fill in bare], aliases)
         loading, staged = Loading(self._source), {}
-        for key, (tensor, adapter, node, cast) in enumerate(fills):
+        for key, (_, tensor, adapter, _, node, cast) in enumerate(self._fills):
             array, view = adapter.target(tensor), self._source.manifest.view(node)
             if isinstance(array, HostArray) and not array.node.big_endian:
                 adapter.mark_written(tensor)
@@ -81,6 +90,11 @@ class Fills:
         return [
             paths.join(path, key) for path, one in modules for key, t in torch_modules.own_tensors(one) if t.is_meta
         ]
+
+    def _read(self, fill: Fill, into: Any) -> None:
+        loading = Loading(self._source)
+        loading.into(fill.node.stored, self._source.manifest.view(fill.node), into, fill.cast)
+        loading.run()
 
     def _saved_alike(self, fills: list[Fill]) -> bool:
         """Whether they overlap in the checkpoint just as they do in the target."""
@@ -111,9 +125,7 @@ class Fills:
         for fill in fills:
             array = fill.array
             values = np.empty(array.shape, f"V{array.dtype.itemsize}")
-            loading = Loading(self._source)
-            loading.into(fill.node.stored, self._source.manifest.view(fill.node), values, fill.cast)
-            loading.run()
+            self._read(fill, values)
             laid = _host(array, array.strides, memory.address(scratch) + array.address - low, scratch)
             laid.elements()[...] = values
             written.append((laid, _host(array, values.strides, memory.address(values), values).digest()))

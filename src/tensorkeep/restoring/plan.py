@@ -1,15 +1,19 @@
 """What a restore will do, gathered while the target is still untouched."""
 
+import copy
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkeep.dtypes import DType
 from tensorkeep.errors import quote
 from tensorkeep.format import paths
-from tensorkeep.format.manifest import Composite, Tensor
+from tensorkeep.format.manifest import CONTAINERS, Composite
+from tensorkeep.restoring import targets
 from tensorkeep.restoring.fills import Fills
 from tensorkeep.restoring.report import Report
+from tensorkeep.restoring.saved import SavedTree
 from tensorkeep.transfer.source import Source
 from tensorkeep.tree.build import Builder, Options
 from tensorkeep.tree.loading import Want
@@ -33,6 +37,31 @@ class Cell:
     """What ends up at one place of the target. It starts as what is there."""
 
     value: Any = ABSENT
+
+
+def put(mapping: dict[Any, Any], cells: dict[Any, Cell]) -> None:
+    for key, cell in cells.items():
+        if cell.value is not ABSENT:
+            mapping[key] = cell.value
+
+
+def put_items(cell: Cell, cells: Sequence[Cell], *, in_place: bool) -> None:
+    target, items = cell.value, [child.value for child in cells]
+    if in_place and not isinstance(target, tuple):
+        target.clear()
+        target.extend(items)
+    elif not in_place or any(new is not old for new, old in zip(items, target, strict=True)):
+        cell.value = targets.rebuild(target, items)
+
+
+def assemble(model: Any, cells: dict[Any, Cell]) -> Any:
+    """A new mapping of the model's type: an object's own containers are never changed behind its back."""
+    made = copy.copy(model)
+    mapping = targets.mapping_of(made)
+    assert mapping is not None
+    mapping.clear()
+    put(mapping, cells)
+    return made
 
 
 @dataclass(slots=True)
@@ -60,6 +89,7 @@ class Plan:
         self._wanted: list[_Wanted] = []
         self._wants: dict[int, Want] = {}
         self._builder = Builder(source, self.nodes, selection.root, options)
+        self.saved = SavedTree(source, selection, self._builder)
         self._opaque_delivered = False
 
     def skips(self, path: str | None, *, container: bool = False) -> bool:
@@ -74,16 +104,21 @@ class Plan:
             found |= self.skips(path := paths.join(path, step.label), container=True)
         return found
 
-    def peek(self, node: int) -> Any:
-        """A small value that matching depends on, such as a key."""
-        return self._builder.build([node])[0]
+    def skips_under(self, path: str) -> bool:
+        """Whether `skip` covers a path, or a container on the way to it."""
+        ends = [at for at, character in enumerate(path) if character == "/"] if self.skip.patterns else []
+        return any(self.skips(path[:end], container=True) for end in [*ends, len(path)])
 
-    def tensor_at(self, node: int) -> tuple[int, Tensor] | None:
-        """The plain tensor that a node is, apart from any Python attributes."""
-        found = self.nodes[node]
-        if type(found) is Composite and found.kind == "attributes" and found.args:
-            found = self.nodes[node := found.args[0]]
-        return (node, found) if type(found) is Tensor else None
+    def leaves_out(self, node: int, path: str | None) -> bool:
+        """Whether some part of a saved value is skipped, or was dropped by a renaming."""
+        if not self.skip.patterns and not self.renamed:
+            return False
+        leaves = self.selection.leaves(node, path)
+        return any(leaf.node == self.selection.omitted or self.skips_leaf(leaf, path) for leaf in leaves)
+
+    def cast_for(self, saved: DType, live: DType) -> DType | None:
+        """The cast that the caller asked for, if it is the one that would make a tensor fit."""
+        return live if saved != live and live == self.options.dtype and saved.is_wide_float else None
 
     def take(
         self,
@@ -91,18 +126,24 @@ class Plan:
         node: int,
         path: str | None,
         *,
-        bound: bool,
+        bound: bool = True,
         want: Want | None = None,
         fault: Callable[[Any], str | None] | None = None,
     ) -> Cell:
         """Have a cell get a value that is built from the file, unless `fault` finds one in it."""
+        if self.skips(path, container=self.saved.kind(node) in CONTAINERS):
+            return cell
         kept: int | None = node
         if self.skip.patterns:
             kept = self.selection.rewrite(node, path, lambda leaf: None if self.skips_leaf(leaf, path) else leaf.path)
-        if kept is not None:
-            self._wanted.append(_Wanted(cell, kept, path, bound, fault))
-            if want and (tensor := self.tensor_at(kept)):
-                self._wants.setdefault(tensor[0], want)
+        if kept is None:
+            return cell
+        if self._skips_inside_object(kept, path) or (cell.value is not ABSENT and self.leaves_out(node, path)):
+            self.report.differ(path, "can only be restored as a whole, and a part of it is to be left out")
+            return cell
+        self._wanted.append(_Wanted(cell, kept, path, bound, fault))
+        if want:
+            self._wants.setdefault(self.saved.undressed(kept), want)
         return cell
 
     def build_values(self, *, read: bool) -> None:
@@ -131,6 +172,10 @@ class Plan:
     def warn_of_opaque(self) -> None:
         if self._opaque_delivered:
             self._builder.warn_of_opaque()
+
+    def _skips_inside_object(self, node: int, path: str | None) -> bool:
+        leaves = self.selection.leaves(node, path) if self.skip.patterns else ()
+        return any(self.skips(visit.path) for leaf in leaves for visit in self.selection.inside(leaf, path))
 
     def _has_names(self, root: int) -> bool:
         nodes = (self.nodes[visit.node] for visit in paths.walk(self.nodes, root))

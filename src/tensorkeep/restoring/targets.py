@@ -4,15 +4,18 @@ import argparse
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from tensorkeep import arrays
 from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays.base import Adapter, Array, UnstorableError
 from tensorkeep.tree import stateful
 
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, bytearray, set, frozenset)
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 
 
@@ -37,6 +40,38 @@ def is_array(target: Any) -> bool:
     return isinstance(target, np.ndarray) or torch_modules.is_tensor(target)
 
 
+def dense(target: Any) -> tuple[Adapter, Array] | None:
+    """A target's description, if it is a tensor whose memory can take stored bytes."""
+    adapter = arrays.owner_of(target) if is_array(target) else None
+    try:
+        array = adapter.target(target) if adapter else None
+    except (UnstorableError, ValueError):
+        return None
+    return (adapter, array) if adapter and array else None
+
+
+def locator(tensor: Any) -> Hashable:
+    """Equal for a parameter and for its entry in a state dict."""
+    found = dense(tensor)
+    return found[1].geometry if found and found[1].nbytes and found[1].space else id(tensor)
+
+
+def is_unusual(target: Any) -> bool:
+    """Whether it is filled in place, but from a value that is built first."""
+    return bool(generator_kind(target)) or (is_array(target) and not dense(target))
+
+
+def is_sparse(target: Any) -> bool:
+    return "sparse" in str(getattr(target, "layout", ""))
+
+
+def would_be_left_behind(target: Any, *, is_root: bool) -> bool:
+    """Whether the caller would go on using a value that a restore can only replace."""
+    if is_plain_mapping(target) or is_sequence(target) or type(target) in _PLAIN_VALUES:
+        return False
+    return is_root or _holds_model(target)
+
+
 def holds_live_values(target: Any) -> bool:
     """Whether a container holds something to fill in place, and is therefore more than data."""
     seen, pending = set(), [target]
@@ -45,7 +80,7 @@ def holds_live_values(target: Any) -> bool:
         if type(value) in (int, float, str) or id(value) in seen:
             continue
         seen.add(id(value))
-        if is_array(value) or stateful.is_stateful(value) or generator_kind(value):
+        if is_array(value) or stateful.is_stateful(value) or generator_kind(value) or _holds_model(value):
             return True
         mapping = mapping_of(value)
         pending += mapping.values() if mapping is not None else value if is_sequence(value) else ()
@@ -129,7 +164,13 @@ def rebuild(sequence: Any, items: list[Any]) -> Any:
 def describe(value: Any) -> str:
     if is_array(value) and not getattr(value, "is_nested", False):
         return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
-    return generator_kind(value) or f"a {type(value).__name__}"
+    return generator_kind(value) or f"a {type(value).__name__}{' scalar' if isinstance(value, np.generic) else ''}"
+
+
+def _holds_model(target: Any) -> bool:
+    parts = [*getattr(target, "__dict__", {}).values()]
+    parts += target.values() if isinstance(target, dict) else target if isinstance(target, list) else ()
+    return any(torch_modules.is_module(part) or torch_modules.is_optimizer(part) for part in parts)
 
 
 def _array_kind(array: Any) -> str:

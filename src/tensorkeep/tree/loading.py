@@ -25,6 +25,10 @@ from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Extent, Source
 from tensorkeep.tree import blobs
 
+# A view that its framework cannot express is copied. These keep a small file from claiming vast copies.
+_SPARE_FOR_COPIES = 64 << 20
+_COPIES_OF_EACH_BYTE = 8
+
 
 class Want(NamedTuple):
     """How a tensor is to arrive."""
@@ -50,6 +54,7 @@ class Loading:
         self._reads: list[reads.Read] = []
         self._finishers: list[Callable[[], object]] = []
         self._values: dict[int, Any] = {}
+        self._spare = _SPARE_FOR_COPIES
         self._mappings: dict[Reader, Bytes | None] = {}
 
     def tensor(self, key: int, node: Tensor, want: Want) -> None:
@@ -101,19 +106,35 @@ class Loading:
         if all(user.node.view is None and user.want == want for user in users) and self._mapping(number, want) is None:
             self._plan_whole(number, users)
             return
+        if stored.strides is not None:  # tied, but across frameworks
+            for adapter in {user.want.adapter for user in users}:
+                self._plan_whole(number, [user for user in users if user.want.adapter is adapter])
+            return
+        self._spare += _COPIES_OF_EACH_BYTE * stored.nbytes
         sharers = []
         for user in users:
             view = user.node.view or whole
-            if stored.strides is not None:
-                self._plan_whole(number, [user])  # tied, but to a tensor of another framework
-            elif user.want.adapter.can_view(View(view.dtype, view.shape, view.strides)) and _survives_cast(
+            if user.want.adapter.can_view(View(view.dtype, view.shape, view.strides)) and _survives_cast(
                 view, whole, want
             ):
                 sharers.append((user, view))
             else:
-                self.copy(user.key, user.node, view, user.want)
-        if sharers:
+                self._copy_instead(user, view)
+        if len(sharers) == 1 and not self._mmap and _has_gaps(view := sharers[0][1]):
+            self.copy(
+                sharers[0][0].key, sharers[0][0].node, view, sharers[0][0].want
+            )  # alone, it needs only its own elements
+        elif sharers:
             self._plan_shared(number, sharers)
+
+    def _copy_instead(self, user: _User, view: View) -> None:
+        self._spare -= math.prod(view.shape) * _itemsize(view)
+        if self._spare < 0:
+            raise LimitError(
+                f"the views of tensor {quote(self._source.extents(user.node.stored)[0].path)} would have to be "
+                "copied, into many times its size. Load it in its own framework and dtype."
+            )
+        self.copy(user.key, user.node, view, user.want)
 
     def _plan_whole(self, number: int, ties: list[_User]) -> None:
         """The usual case: an ordinary tensor that owns its memory."""
@@ -158,7 +179,7 @@ class Loading:
                 self._reads += gather.gather_range(extents, low, block.data[lead:])
         for (user, view), (_, saved) in zip(moved, sharers, strict=True):
             if not user.want.adapter.can_view(view):
-                self.copy(user.key, user.node, saved, user.want)
+                self._copy_instead(user, saved)
         viewable = [(user, view) for user, view in moved if user.want.adapter.can_view(view)]
         self._finishers.append(partial(self._hand_out, block, viewable, own=False))
 
@@ -221,6 +242,11 @@ def _itemsize(view: View) -> int:
 def _bounds(view: View) -> tuple[int, int]:
     low, high = strides.reach(view.shape, view.strides, _itemsize(view))
     return view.offset + low, view.offset + high
+
+
+def _has_gaps(view: View) -> bool:
+    low, high = _bounds(view)
+    return high - low > math.prod(view.shape) * _itemsize(view)
 
 
 def _elements(data: Bytes, view: View) -> NDArray[Any]:

@@ -8,7 +8,7 @@ import enum
 import pickle
 import sys
 import types
-from collections import OrderedDict
+from collections import Counter, OrderedDict, deque
 from functools import reduce
 from typing import Any
 
@@ -25,7 +25,7 @@ _BY_CLASS = {
 }
 _BUILTINS = (bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset, type(None))
 # References to these are part of the closed table: a `defaultdict`'s factory, or `np.float32` in a config.
-_KNOWN_CLASSES = {class_name(cls): cls for cls in (*_BUILTINS, *np.sctypeDict.values(), OrderedDict)}
+_KNOWN_CLASSES = {class_name(cls): cls for cls in (*_BUILTINS, *np.sctypeDict.values(), OrderedDict, Counter, deque)}
 
 
 def split(value: Any) -> Form:

@@ -43,6 +43,7 @@ class Selection:
         self.nodes: list[Node] = list(manifest.nodes)
         self.root = manifest.root
         self.origins: dict[int, int] = {}  # for each new container, the one that it is modelled on
+        self.omitted: int | None = None  # the node that stands where an item of a sequence has been left out
         self._added: dict[Hashable, int] = {}
         self._budget: paths.PathBudget | None = None
         self.stem = ""
@@ -58,7 +59,7 @@ class Selection:
 
         def fate(leaf: Leaf) -> str | None:
             named = [globs.match(path, literally=True) for path in _ancestors(leaf)]
-            inside = [globs.match(visit.path) for visit in self._inside(leaf)]
+            inside = [globs.match(visit.path) for visit in self.inside(leaf, None)]
             return leaf.path if any(named) or any(inside) else None
 
         root = self.rewrite(self.root, None, fate)
@@ -100,8 +101,8 @@ class Selection:
         while stack:
             index, path, trail = stack.pop()
             self.spend(1 + len(trail) // 8)
-            steps = self.steps(index)
-            if not steps or any(step.container == index for step in trail):
+            steps = None if any(step.container == index for step in trail) else self.steps(index)
+            if not steps:
                 yield Leaf(path or "", index, trail)
             else:
                 stack += [(step.child, paths.join(path, step.label), (*trail, step)) for step in reversed(steps)]
@@ -128,11 +129,12 @@ class Selection:
             return root
         return None if top is None else trampoline.run(self._grow(top))
 
-    def _inside(self, leaf: Leaf) -> Iterator[paths.Visit]:
-        if type(self.nodes[leaf.node]) is not Composite or self.steps(leaf.node) is not None:
+    def inside(self, leaf: Leaf, under: str | None) -> Iterator[paths.Visit]:
+        """A leaf that was found under a path, and all that it holds if it is an object."""
+        if type(node := self.nodes[leaf.node]) is not Composite or node.kind in CONTAINERS:
             yield paths.Visit(leaf.path, leaf.node, False)
             return
-        for visit in paths.walk(self.nodes, leaf.node, leaf.path if leaf.trail else None):
+        for visit in paths.walk(self.nodes, leaf.node, leaf.path if leaf.trail else under):
             self.spend()
             yield visit
 
@@ -201,7 +203,7 @@ class Selection:
     def _container(self, model: Composite, old: list[Step], children: dict[Hashable, int]) -> Composite:
         if model.kind not in MAPPINGS:
             if all(type(key) is int and 0 <= key < len(old) for key in children):
-                omitted = self._shared(None, None)
+                omitted = self.omitted = self._shared(None, None)
                 items = tuple(children.get(position, omitted) for position in range(len(old)))
                 if model.kind in ("list", "deque"):
                     return msgspec.structs.replace(model, items=items)

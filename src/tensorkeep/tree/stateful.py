@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorkeep.arrays import torch_modules
 from tensorkeep.arrays.base import UnstorableError
+from tensorkeep.errors import place
 
 
 def is_stateful(value: Any) -> bool:
@@ -26,17 +27,22 @@ class StateDict:
             if hasattr(self._raw, "_metadata"):
                 self.state._metadata = OrderedDict((self._plain(key), v) for key, v in self._raw._metadata.items())
 
-    def load(self, state: Any) -> None:
-        """Hand the object a state dict that has the keys of `self.state`."""
+    def load(self, state: Any, path: str | None, versions: Any = None) -> None:
+        """Hand the object a state dict that has the keys of `self.state`, and the `_metadata` saved with it."""
         if self.state is not self._raw:
             raw_keys = dict(zip(self.state, self._raw, strict=True))
-            wrapped: Any = OrderedDict((raw_keys.get(key, key), value) for key, value in state.items())
-            versions = getattr(state, "_metadata", {})
-            wrapped._metadata = {
-                key: versions.get(self._plain(key), own) for key, own in getattr(self._raw, "_metadata", {}).items()
-            }
-            state = wrapped
-        self.owner.load_state_dict(state)
+            state = OrderedDict((raw_keys.get(key, key), value) for key, value in state.items())
+        if hasattr(self._raw, "_metadata") and torch_modules.is_module(self.owner):
+            saved = (
+                {key: one for key, one in versions.items() if type(one) is dict} if isinstance(versions, dict) else {}
+            )
+            state._metadata = {key: saved.get(self._plain(key), own) for key, own in self._raw._metadata.items()}
+        try:
+            self.owner.load_state_dict(state)
+        except Exception as error:
+            note = f"This came from load_state_dict of {place(path or '')}. The target may be partly written."
+            error.__dict__.setdefault("__notes__", []).append(note)
+            raise
 
     def _plain(self, key: Any) -> Any:
         return torch_modules.locate(self.owner, key)[0] if isinstance(key, str) else key

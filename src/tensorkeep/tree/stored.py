@@ -52,7 +52,7 @@ class StoredLazy(Lazy):
         """Integers, slices, None and `...` read only what they select. Any other index reads it all."""
         parts = index if type(index) is tuple else (index,)
         if not all(map(_is_basic, parts)):
-            return self.read()[index]
+            return self._pick(index)
         # NumPy works out the geometry, on an array that is never read. It lies away from NULL.
         view, itemsize = self._view, self._dtype.itemsize
         low, high = strides.reach(view.shape, view.strides, itemsize)
@@ -62,6 +62,17 @@ class StoredLazy(Lazy):
         offset = view.offset + memory.address(chosen) - memory.address(shadow)
         value = self._read(View(view.dtype, chosen.shape, chosen.strides, offset if chosen.size else 0))
         return value[()] if isinstance(value, np.ndarray) and not value.ndim and not has_ellipsis else value
+
+    def _pick(self, index: Any) -> Any:
+        """With NumPy's rules for arrays as indices, which are not torch's."""
+        source, adapter = self._opened.source, arrays.adapter(self._node.framework)
+        if adapter.name == "numpy":
+            return self.read()[index]
+        with naming(source.name):
+            chosen = np.asarray(_gather_whole(source, self._node, self._view)[index])
+        block = adapter.empty(self._dtype, chosen.shape)
+        block.data[:] = np.ascontiguousarray(chosen).reshape(-1).view(np.uint8)
+        return block.owner
 
     def _read(self, part: View | None = None) -> Any:
         source = self._opened.source
@@ -96,21 +107,25 @@ class _StoredArray(Array):
     def fill(self, start: int, out: Bytes) -> None:
         source = self._opened.source
         with naming(source.name):
-            extents = source.extents(self.node.stored)
             if self._in_order:
+                extents = source.extents(self.node.stored)
                 reads.execute(gather.gather_range(extents, self._view.offset + start, out), threads=1)
                 return
             # Each chunk of a transposed view draws on every chunk of its base, so it is read once, whole.
             if self._gathered is None:
-                whole = np.empty(self.shape, f"V{self.dtype.itemsize}")
-                reads.execute(gather.gather(extents, self._view, whole))
-                self._gathered = whole.reshape(-1).view(np.uint8)
+                self._gathered = _gather_whole(source, self.node, self._view).reshape(-1).view(np.uint8)
         out[:] = self._gathered[start : start + len(out)]
         if start + len(out) == self.nbytes:
             self._gathered = None
 
     def span(self, low: int, high: int) -> Content:
         return _StoredArray(self._opened, self.node, View("uint8", (high - low,), (1,), low))
+
+
+def _gather_whole(source: Source, node: Tensor, view: View) -> Any:
+    whole = np.empty(view.shape, f"V{dtypes.lookup(view.dtype).itemsize}")
+    reads.execute(gather.gather(source.extents(node.stored), view, whole))
+    return whole
 
 
 def _is_basic(part: Any) -> bool:

@@ -1,0 +1,68 @@
+"""Refuses a table whose shared nodes would blow up when they are hashed, checked or copied.
+
+Sixty rounds of `t = (t, t)` are a few hundred bytes, and would take centuries to hash. Work is
+counted in words of eight bytes, against an allowance that grows with what the checkpoint really holds.
+"""
+
+import math
+
+from tensorkeep import dtypes
+from tensorkeep.errors import LimitError, place
+from tensorkeep.format import limits, paths
+from tensorkeep.format.manifest import DRESSED, Blob, Composite, Manifest, Node, Scalar, Tensor
+from tensorkeep.format.schedule import Schedule, too_deep
+
+_SPARE = 1 << 22  # a fraction of a second
+_FOR_EACH_WORD = 32
+# What it costs to make the class of a named tuple, and each of its fields.
+_CLASS, _FIELD = 2048, 256
+# These keep their arguments as they are. Any other kind of the table reads or copies them.
+_KEEP_ARGUMENTS = DRESSED | {"tuple", "slice", "BytesIO", "numpy.objects"}
+# The same for single arguments, by position: a sparse gradient's values are often one row, expanded.
+_KEPT_ARGUMENT = {"torch.sparse_coo": 1, "torch.sparse_compressed": 2, "torch.jagged": 0}
+
+
+def check_work(manifest: Manifest, plan: Schedule) -> None:
+    nodes = manifest.nodes
+    composites = [(index, node) for index, fill in plan.steps if not fill and type(node := nodes[index]) is Composite]
+    words = {index: _words(manifest, nodes[index]) for index in plan.leaves}
+    held = sum(size for index, size in words.items() if not isinstance(nodes[index], (Tensor, Blob)))
+    held += sum(1 + stored.nbytes // 8 for stored in manifest.tensors)
+    heights: dict[int, int] = {}
+    for index, node in composites:
+        held += len(node.args) + len(node.held())
+        # An object hashes by identity, or by code that the caller allowed.
+        by_identity = node.name and node.kind != "namedtuple"
+        words[index] = 1 if by_identity else min(1 + sum(words[arg] for arg in node.args), limits.SIZE)
+        heights[index] = 1 + max((heights.get(arg, 0) for arg in node.args), default=0)
+        if heights[index] > limits.NESTING:  # hashing recurses on the C stack
+            raise too_deep()
+
+    left, classes = _SPARE + _FOR_EACH_WORD * held, set()
+    for index, node in composites:
+        left -= sum(words[child] for child in _read_by(node))
+        if type(state := None if node.state is None else nodes[node.state]) is Composite:
+            left -= len(state.keys)  # each owner of a shared state copies it
+        if node.kind == "namedtuple" and (node.name, fields := node.args[: len(node.args) // 2]) not in classes:
+            classes.add((node.name, fields))
+            left -= _CLASS + sum(_FIELD + words[field] for field in fields)
+        if left < 0:
+            raise LimitError(
+                f"{place(paths.path_of(nodes, manifest.root, index))} is made of values that are shared so often "
+                "that hashing or copying them would take work out of all proportion to the checkpoint's size."
+            )
+
+
+def _read_by(node: Composite) -> tuple[int, ...]:
+    read = node.keys + (node.items if node.kind == "set" else ())
+    if node.name or node.kind in _KEEP_ARGUMENTS:
+        return read
+    return read + tuple(arg for at, arg in enumerate(node.args) if at != _KEPT_ARGUMENT.get(node.kind))
+
+
+def _words(manifest: Manifest, node: Node) -> int:
+    if type(node) is Tensor and node.view:
+        return 1 + math.prod(node.view.shape) * dtypes.lookup(node.view.dtype).itemsize // 8
+    if isinstance(node, (Tensor, Blob)):
+        return 1 + manifest.tensors[node.stored].nbytes // 8
+    return 1 + len(node.data if type(node) is Scalar else node if type(node) is str else "") // 8
