@@ -122,7 +122,9 @@ class TorchAdapter(Adapter):
         return self.describe(value) if torch_kinds.is_dense(value, subclasses=True) else None
 
     def is_writable(self, tensor: Any) -> bool:
-        return tensor.dtype not in (torch.quint4x2, torch.quint2x4)  # torch has no copy for these
+        # What `copy_` does with any other depends on its scheme, its parts or its class.
+        sparse = tensor.layout in (torch.sparse_coo, *torch_kinds.COMPRESSED)
+        return sparse or torch_kinds.is_dense(tensor, subclasses=True)
 
     def assign(self, tensor: Any, values: Any) -> None:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():

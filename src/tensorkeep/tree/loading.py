@@ -120,10 +120,8 @@ class Loading:
                 sharers.append((user, view))
             else:
                 self._copy_instead(user, view)
-        if len(sharers) == 1 and not self._mmap and _has_gaps(view := sharers[0][1]):
-            self.copy(
-                sharers[0][0].key, sharers[0][0].node, view, sharers[0][0].want
-            )  # alone, it needs only its own elements
+        if len(sharers) == 1 and not self._mmap and _has_gaps(sharers[0][1]):
+            self._copy_instead(*sharers[0])  # alone, it needs only its own elements
         elif sharers:
             self._plan_shared(number, sharers)
 
