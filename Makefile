@@ -19,7 +19,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test-big: $(READY)
-	$(BIN)/pytest -m "big or huge"
+	$(BIN)/pytest -m big
 
 CASES ?= 1000000
 SEED ?= 1

@@ -70,7 +70,7 @@ def test_a_data_loader_that_holds_over_four_gib_of_arrays(path):
     )
 
 
-@pytest.mark.huge
+@pytest.mark.big
 @pytest.mark.parametrize(
     ("make", "wrap", "unwrap"),
     [
@@ -89,7 +89,7 @@ def test_a_value_of_over_four_gib(path, make, wrap, unwrap):
             parts = (value[at : at + MIB] for at in range(0, len(value), MIB))
             return type(value), [hash(part if isinstance(part, str) else bytes(part)) for part in parts]
 
-        unit, count = pattern(1_000_003).tobytes(), HUGE // 1_000_000
+        unit, count = pattern(1_000_003).tobytes(), 4300
         value = {make}
         expected = summary(value)
         assert len(value) > 1 << 32

@@ -153,13 +153,16 @@ def restore(
     """
     place, permit = Place(source, "read", io), Permit(allow, trust=trust)
     target_dtype = None if dtype is None else cast.parse_target(dtype)
-    with naming(place.name), closing(place.open(None, hold=True)) as opened, metering(progress, "restoring") as meter:
-        if subtree is None and not skip:
+    globs = [skip] if isinstance(skip, str) else list(skip)
+
+    def fill(opened: Source) -> T:
+        if subtree is None and not globs:
             opened.check_length()
-        options = Options(permit, dtype=target_dtype, meter=meter)
-        filled: T = restoring.restore(target, opened, options, subtree=subtree, skip=skip, rename=rename, strict=strict)
-        opened.finish()
-        return filled
+        with metering(progress, "restoring") as meter:
+            options = Options(permit, dtype=target_dtype, meter=meter)
+            return restoring.restore(target, opened, options, subtree=subtree, skip=globs, rename=rename, strict=strict)
+
+    return _read_whole(place, None, fill, hold=True)
 
 
 def open(source: Location, *, format: str | None = None, io: IO = "auto") -> Checkpoint:
@@ -197,13 +200,13 @@ def verify(source: Location, *, progress: Progress = None, io: IO = "auto") -> N
     _read_whole(Place(source, "read", io), None, survey)
 
 
-def _read_whole(place: Place, format: str | None, read: Callable[[Source], T]) -> T:
+def _read_whole(place: Place, format: str | None, read: Callable[[Source], T], *, hold: bool = False) -> T:
     """Start again if a newer save takes the checkpoint away in the middle."""
     attempts = 0
     with naming(place.name):
         while True:
             try:
-                with closing(place.open(format, hold=False)) as opened:
+                with closing(place.open(format, hold=hold)) as opened:
                     result = read(opened)
                     opened.finish()
                     return result

@@ -57,6 +57,10 @@ def place(path: str) -> str:
     return quote(path) if path else "the root"
 
 
+def tensor_at(path: str) -> str:
+    return f"tensor {quote(path)}" if path else "the root tensor"
+
+
 @contextmanager
 def naming(file: str) -> Iterator[None]:
     """Put the file's name in front of our errors, so that the layers below need not know it."""

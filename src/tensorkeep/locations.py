@@ -12,6 +12,7 @@ from tensorkeep.errors import FormatError, UnsupportedError
 from tensorkeep.foreign import safetensors
 from tensorkeep.format import strangers
 from tensorkeep.native import commit, plan, reader
+from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores import stream
 from tensorkeep.stores.base import IO, Store
 from tensorkeep.stores.local import LocalStore
@@ -62,7 +63,7 @@ class Place:
         return self._open(format, hold)
 
     def write(self, encoded: Encoded, metadata: dict[str, str], limit: int | None, durable: bool, meter: Meter) -> None:
-        kind = self._kind(missing_ok=True)
+        kind = self._kind(to_write=True)
         if kind == "stream":
             if limit is not None:
                 raise ValueError("max_file_size= makes a folder, and so needs the path of one")
@@ -70,7 +71,7 @@ class Place:
             return
         if kind == "folder" and limit is None:
             raise FormatError(
-                "this is a folder, and a save would make it a file. Pass max_file_size=, or a file's path."
+                "this names a folder, and a save would make it a file. Pass max_file_size=, or a file's path."
             )
         if kind == "file" and limit is not None:
             raise FormatError(
@@ -85,16 +86,21 @@ class Place:
             with store.ensure():
                 save.write(store, meter)
 
-    def _kind(self, *, missing_ok: bool) -> str:
+    def _kind(self, *, to_write: bool) -> str:
         if self._file is not None:
             return "stream"
         try:
             mode = os.stat(self.name).st_mode
         except FileNotFoundError:
-            if not missing_ok or not self.name:
+            parent, last = os.path.split(self.name.rstrip(os.sep))
+            if not to_write or not last or not os.path.isdir(parent or os.curdir):
                 raise
-            return "missing" if os.path.basename(self.name) else "folder"
-        return "folder" if stat.S_ISDIR(mode) else "file" if stat.S_ISREG(mode) else "stream"
+            return "folder" if self.name.endswith(os.sep) else "missing"
+        if stat.S_ISDIR(mode):
+            return "folder"
+        # A descriptor's link, such as /dev/fd/3, may lead to a file that has no name to replace.
+        nameless = to_write and not os.path.exists(os.path.realpath(self.name))
+        return "file" if stat.S_ISREG(mode) and not nameless else "stream"
 
     def _write_stream(self, file: plan.FilePlan, durable: bool, meter: Meter) -> None:
         with ExitStack() as opened:
@@ -106,11 +112,11 @@ class Place:
             writer.finish(durable=durable)
 
     def _open(self, format: str | None, hold: bool) -> Source:
-        kind = self._kind(missing_ok=False)
+        kind = self._kind(to_write=False)
         if kind == "folder":
             if format == "safetensors":
                 raise FormatError('this is a folder, and format="safetensors" reads one file.')
-            return reader.open_folder(self.name, LocalStore(os.path.abspath(self.name), self._mode))
+            return reader.open_folder(self.name, LocalStore(os.path.realpath(self.name), self._mode))
         with ExitStack() as opened:
             if self._file is not None:
                 file = stream.stream_reader(self._file, hold=hold)
@@ -136,6 +142,8 @@ class Place:
         return source
 
     def _folder_around(self) -> Store:
-        if self._kind(missing_ok=False) != "file":
+        if self._kind(to_write=False) != "file":
             raise FormatError("this is only the manifest of a checkpoint folder. Give the path of the folder.")
-        return LocalStore(os.path.dirname(os.path.abspath(self.name)), self._mode)
+        # In a download cache, every file of the folder is a link of its own to somewhere else.
+        manifest = self.name if os.path.basename(self.name) == MANIFEST else os.path.realpath(self.name)
+        return LocalStore(os.path.realpath(os.path.dirname(manifest)), self._mode)

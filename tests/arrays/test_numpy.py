@@ -83,3 +83,9 @@ def test_a_subclass_keeps_its_attributes_when_allowed():
     array.unit = "m"
     loaded = loads(dumps(array), allow=[TaggedArray])
     assert (type(loaded), loaded.tolist(), loaded.unit) == (TaggedArray, [1, 1], "m")
+
+
+def test_a_field_of_objects_that_was_picked_from_wide_records_returns_packed():
+    records = np.zeros(2, [("name", "O"), ("embedding", "f4", (768,))])
+    loaded = loads(dumps(records[["name"]]))
+    assert (loaded.dtype, loaded.tolist()) == (np.dtype([("name", "O")]), [(0,), (0,)])

@@ -1,11 +1,13 @@
 """Files that lie are refused in little time and memory, with one of our errors."""
 
 import io
+import itertools
 import time
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 
 import tensorkeep as tk
 
@@ -60,6 +62,17 @@ def test_a_list_that_holds_itself_many_times_takes_linear_time():
     assert time.process_time() - start < 2
 
 
+def test_a_view_that_overlaps_itself_is_not_read_element_by_element():
+    parts = Parts.of(dumps(torch.zeros(86_017, dtype=torch.uint8)))
+    parts.node("tensor")[3] = ["uint8", [2] * 21, [-4096] + [4096] * 20, 4096]
+    parts.description["chunk_size"] = 4096
+    chunks = (parts.data[at : at + 4096] for at in range(0, len(parts.data), 4096))
+    parts.metadata["tensorkeep.chunks"] = "".join(map(xxhash.xxh3_128_hexdigest, chunks))
+    start = time.process_time()
+    assert loads(parts.file()).numel() == 1 << 21
+    assert time.process_time() - start < 1
+
+
 def test_an_opaque_prints_without_its_parts():
     with pytest.warns(tk.TensorkeepWarning):
         loaded = loads(with_nodes([*doubling("list", "items"), composite("call", [60], name="a:\x1b[2J")]))
@@ -90,6 +103,8 @@ def test_a_save_refuses_what_a_load_would():
         key = (key, key)
     with pytest.raises(tk.LimitError, match="shared so often"):
         dumps({key: np.ones(1)})
+    with pytest.raises(tk.LimitError, match="same hash"):
+        dumps(set(itertools.product((-1, -2), repeat=10)))
 
 
 def test_mutated_files_load_or_raise_one_of_our_errors():

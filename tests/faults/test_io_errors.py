@@ -121,10 +121,10 @@ def test_any_one_short_read_or_write_changes_nothing(path, options, monkeypatch)
     for number in range(24):
         count = itertools.count()
 
-        def shorten(moved, count=count, number=number):
-            return moved // 2 + 1 if next(count) == number and moved > 1 else moved
+        def shorten(data, count=count, number=number):
+            return data[: len(data) // 2 + 1] if next(count) == number else data
 
-        monkeypatch.setattr(os, "preadv", lambda *args, shorten=shorten: shorten(read(*args)))
-        monkeypatch.setattr(os, "pwrite", lambda *args, shorten=shorten: shorten(write(*args)))
-        tk.save(state(number), path, **options)
-        assert version_at(path) == number
+        monkeypatch.setattr(os, "preadv", lambda fd, buffers, at, cut=shorten: read(fd, [cut(buffers[0])], at))
+        monkeypatch.setattr(os, "pwrite", lambda fd, data, at, cut=shorten: write(fd, cut(data), at))
+        tk.save(state(number + 1), path, **options)
+        assert version_at(path) == number + 1

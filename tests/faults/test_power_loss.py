@@ -19,8 +19,8 @@ def state(version):
     return [np.full(1200, version), np.full(1100, version)]
 
 
-@pytest.fixture
-def history(tmp_path, layout):
+@pytest.fixture(params=["buffered", "direct"])
+def history(request, tmp_path, layout):
     """A first save, a second, a third that dies just after its rename, and a fourth.
 
     Gives the disk, and for each operation the versions that may be found if the power fails after it.
@@ -40,7 +40,7 @@ def history(tmp_path, layout):
             possible = possible | {version}
             monkeypatch.setattr(os, "replace", replace_and_die if version == 3 else replace)
             try:
-                tk.save(state(version), root / "state", **layout)
+                tk.save(state(version), root / "state", io=request.param, **layout)
             except Killed:
                 continue
             finally:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -46,13 +47,18 @@ def test_a_first_save_that_has_not_finished_is_no_checkpoint(path, layout):
     assert tk.load(path) == 1
 
 
-def test_a_real_ctrl_c_while_threads_are_writing_leaves_nothing_behind(path, monkeypatch):
+@pytest.mark.parametrize("presses", [1, 3])
+def test_ctrl_c_waits_for_the_threads_that_are_writing_and_leaves_nothing_behind(path, monkeypatch, presses):
     tk.save("old", path)
-    write, first, threads = os.pwrite, threading.Lock(), threading.active_count()
+    write, first, threads, finished = os.pwrite, threading.Lock(), threading.active_count(), []
 
     def interrupt(*args):
         if first.acquire(blocking=False):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            for _ in range(presses):
+                time.sleep(0.1)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+            finished.append(threading.current_thread())
         return write(*args)
 
     monkeypatch.setattr(os, "pwrite", interrupt)
@@ -62,6 +68,7 @@ def test_a_real_ctrl_c_while_threads_are_writing_leaves_nothing_behind(path, mon
             tk.save(np.ones(1 << 24), path)
     finally:
         signal.signal(signal.SIGINT, previous)
+    assert finished
     assert (tk.load(path), os.listdir(path.parent), threading.active_count()) == ("old", [path.name], threads)
 
 

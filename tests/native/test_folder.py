@@ -89,8 +89,9 @@ def test_a_folder_of_more_files_than_descriptors_loads(path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.parametrize("verb", ["load", "restore"])
 @pytest.mark.parametrize("files", [3, 200])
-def test_a_reader_that_loses_its_files_to_a_newer_save_still_gets_a_whole_checkpoint(path, files):
+def test_a_reader_that_loses_its_files_to_a_newer_save_still_gets_a_whole_checkpoint(path, files, verb):
     old, new = np.zeros(files * 512), np.ones(files * 512)
     tk.save({"w": old}, path, max_file_size=1, durable=False)
     saves = iter([new])
@@ -100,4 +101,19 @@ def test_a_reader_that_loses_its_files_to_a_newer_save_still_gets_a_whole_checkp
             tk.save({"w": state}, path, max_file_size=1, durable=False)
         return name
 
-    assert_same(old if files == 3 else new, tk.load(path, rename=replace_once)["w"])
+    arguments = [path] if verb == "load" else [{"w": np.empty(files * 512)}, path]
+    assert_same(old if files == 3 else new, getattr(tk, verb)(*arguments, rename=replace_once)["w"])
+
+
+def test_every_data_file_is_mapped_however_many_there_are(path):
+    tk.save([np.ones(512) for _ in range(120)], path, max_file_size=1, durable=False)
+    assert not any(array.flags.owndata for array in tk.load(path, mmap=True))
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_something_else_in_a_data_files_place_is_damage(path, make):
+    tk.save({"w": np.ones(1)}, path, max_file_size=1)
+    (file := next(path.glob("data-*"))).unlink()
+    make(file)
+    with pytest.raises(tk.CorruptError, match="'w' is lost"):
+        tk.verify(path)

@@ -10,7 +10,7 @@ from torch import nn
 
 import tensorkeep as tk
 
-from support.classes import Config, Registry, Stateful, WithExtraState
+from support.classes import Config, Quantized, Registry, Stateful, WithExtraState
 from support.compare import dumps
 from support.training import linears, moments, weights, with_adam
 
@@ -159,3 +159,16 @@ def test_an_objects_own_error_says_where_it_came_from():
     with pytest.raises(KeyError) as caught:
         restore({"picky": Picky(n=0)}, {"picky": {"n": 1}})
     assert "load_state_dict of 'picky'. The target may be partly written" in caught.value.__notes__[0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*(prototype|deprecated)")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.nested.nested_tensor([torch.ones(n)]),
+        lambda n: torch.quantize_per_tensor(torch.ones(2), n / 4, 0, torch.quint4x2),
+        lambda n: Quantized(torch.full((2,), n), torch.tensor(0.5)),
+    ],
+)
+def test_a_tensor_that_cannot_be_copied_into_is_replaced(make):
+    assert dumps(restore([make(1)], [make(2)], allow=[Quantized])) == dumps([make(2)])

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import stat
+import tempfile
 
 import numpy as np
 import pytest
@@ -199,3 +200,36 @@ def test_a_save_works_in_an_exit_handler(path):
         path,
     )
     assert tk.load(path).sum() == 1 << 22
+
+
+def test_a_path_through_a_link_and_back_up_means_what_the_system_says(tmp_path, monkeypatch, layout):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("real/below")
+    os.symlink("real/below", "link")
+    tk.save("other", "state", **layout)
+    tk.save("mine", "link/../state", **layout)
+    assert (tk.load("link/../state"), tk.load("real/state"), tk.load("state")) == ("mine", "mine", "other")
+    for nowhere in ("missing/../state", "missing/."):
+        with pytest.raises(FileNotFoundError):
+            tk.save("lost", nowhere, **layout)
+
+
+def test_a_file_with_no_name_is_written_through_its_descriptor(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        tk.save("kept", f"/dev/fd/{file.fileno()}")
+        assert (tk.load(file), os.listdir(tmp_path)) == ("kept", [])
+
+
+def test_a_folder_that_cannot_be_read_is_synced_with_everything_else(path, monkeypatch):
+    syncs = []
+    for name in ("open", "listdir"):
+        monkeypatch.setattr(os, name, refuse(errno.EACCES))
+    monkeypatch.setattr(os, "sync", lambda: syncs.append(path.exists()))
+    tk.save(1, path)
+    assert (tk.load(path), syncs) == (1, [True])
+
+
+def test_a_file_that_is_cut_before_it_is_mapped_is_called_cut_short(path):
+    tk.save({"w": np.ones(9000)}, path)
+    with pytest.raises(tk.CorruptError, match="'w' is incomplete"):
+        tk.load(path, mmap=True, rename=lambda name: os.truncate(path, 0) or name)

@@ -1,8 +1,10 @@
 """Files with valid checksums and lying contents."""
 
 import base64
+import json
 
 import numpy as np
+import xxhash
 
 from support.compare import dumps
 from support.forge import Parts, seal, with_nodes
@@ -49,10 +51,19 @@ def replacing(state, old, new):
     return changed(change, state)
 
 
-def colliding_keys():
-    def big(value):
-        return ["scalar", "int", base64.b64encode(value.to_bytes(12, "little")).decode()]
+def big(value):
+    return ["scalar", "int", base64.b64encode(value.to_bytes(value.bit_length() // 8 + 1, "little")).decode()]
 
+
+def manifest_last(parts):
+    text = json.dumps(parts.manifest).encode()
+    ends = [len(parts.data), len(parts.data) + len(text)]
+    parts.entries["m"] = {"dtype": "U8", "shape": [len(text)], "data_offsets": ends}
+    parts.metadata["tensorkeep.chunks"] += xxhash.xxh3_128_hexdigest(text)
+    parts.description["manifest_entry"], parts.manifest, parts.data = "m", None, parts.data + text
+
+
+def colliding_keys():
     count = 40_000
     return with_nodes([*(big(n * (2**61 - 1)) for n in range(count)), composite("set", items=range(count))])
 
@@ -116,6 +127,15 @@ CASES = {
     "a class for every named tuple": lambda: with_nodes(
         [*(composite("namedtuple", name=f"a:B{n}") for n in range(30_000)), composite("list", items=range(30_000))]
     ),
+    "many fractions of two long integers": lambda: with_nodes(
+        [big(3**160_000), big(7**90_000), *[composite("Fraction", [0, 1])] * 400, composite("list", items=range(402))]
+    ),
+    "a long integer to compare with a decimal": lambda: with_nodes(
+        [big(1 << 2_000_000), str(hash(1 << 2_000_000)), composite("Decimal", [1]), composite("set", items=[0, 2])]
+    ),
+    "a seed of a long text": lambda: replacing(np.random.SeedSequence(7), ":7,", f':["0x{"f" * 200_000}"],'),
+    "records of nothing but padding": lambda: replacing(np.zeros(9, "O,"), '"itemsize":8', '"itemsize":80000000'),
+    "a manifest behind the tensors": lambda: changed(manifest_last),
     "keys of one hash": colliding_keys,
     "a key twice": lambda: with_nodes([1, True, composite("dict", keys=[0, 1], values=[0, 1])]),
     "a call that is not named as one": lambda: with_nodes(["x", composite("list", name="builtins:print")]),

@@ -17,7 +17,7 @@ MOST_SUBSETS = 48
 
 
 class Operation(NamedTuple):
-    verb: str  # "write", "name" or "sync"
+    verb: str  # "write", "cut", "name" or "sync"
     target: int  # the file that is written or synced, or the folder whose names change
     detail: object
 
@@ -30,6 +30,7 @@ class Disk:
         self._count = itertools.count(1)
         for owner, name in [(os, "pwrite"), (os, "fsync"), (os, "replace"), (os, "unlink"), (os, "mkdir")]:
             self._watch(monkeypatch, owner, name)
+        self._watch(monkeypatch, os, "ftruncate")
         self._watch(monkeypatch, LocalStore, "new_file")
 
     def sync_sites(self):
@@ -77,6 +78,9 @@ class Disk:
     def _pwrite(self, descriptor, data, offset):
         return Operation("write", self._number(descriptor), (offset, bytes(data)))
 
+    def _ftruncate(self, descriptor, size):
+        return Operation("cut", self._number(descriptor), size)
+
     def _fsync(self, descriptor):
         stack = (frame for frame in traceback.extract_stack() if Path(frame.filename).match("tensorkeep/*/*.py"))
         site = tuple(f"{frame.name}:{frame.line}" for frame in stack)
@@ -96,6 +100,8 @@ class Disk:
         for verb, target, detail in operations:
             if verb == "name":
                 contents[target].update(detail)
+            elif verb == "cut":
+                contents[target] = contents.get(target, b"")[:detail].ljust(detail, b"\0")
             else:
                 offset, data = detail
                 old = contents.get(target, b"").ljust(offset, b"\0")

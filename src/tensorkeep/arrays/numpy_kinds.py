@@ -1,6 +1,7 @@
 """NumPy's rows of the closed table: scalars, dtypes, arrays of objects, its own subclasses, generators."""
 
 import json
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tensorkeep.format.forms import Form, Ints, Kind, UnavailableError, class_na
 _NONE = type(None)
 _POSITIONS = {"MT19937": 624, "Philox": 4}
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "SFC64", *_POSITIONS)
-_LARGEST_POOL = 256  # mixing a pool takes quadratic time
+_LARGEST_POOL = 16  # mixing a pool takes quadratic time
 
 
 def split(value: Any) -> Form | None:
@@ -55,9 +56,7 @@ def _split_scalar(value: Any) -> Form | None:
 def _split_array(array: Any) -> Form | None:
     cls = type(array)
     if cls is np.ndarray:
-        if array.dtype.names:
-            return Form("numpy.fields", (array.dtype, array.shape, *(array[name] for name in array.dtype.names)))
-        return Form("numpy.objects", (array.dtype, array.shape, *array.flat))
+        return _split_objects(array)
     plain = np.ndarray.view(array, np.ndarray)
     if cls in (np.matrix, np.recarray):
         return Form(f"numpy.{cls.__name__}", (plain,))
@@ -70,13 +69,32 @@ def _split_array(array: Any) -> Form | None:
     return None
 
 
+def _split_objects(array: Any) -> Form:
+    dtype = array.dtype
+    if dtype.names:
+        if _is_mostly_padding(dtype):  # a few fields that were picked from wide records
+            dtype = np.dtype([(name, dtype[name]) for name in dtype.names])
+        return Form("numpy.fields", (dtype, array.shape, *(array[name] for name in dtype.names)))
+    if dtype.kind != "T":
+        return Form("numpy.objects", (dtype, array.shape, *array.flat))
+    items = array.ravel().tolist()
+    lengths = tuple(len(item) if type(item) is str else -1 for item in items)
+    return Form("numpy.strings", (dtype, array.shape, "".join(item for item in items if type(item) is str), lengths))
+
+
+def _is_mostly_padding(dtype: Any) -> bool:
+    """Padding is not stored, so a file could claim any amount of it."""
+    size: int = sum(dtype[name].itemsize for name in dtype.names)
+    return bool(dtype.itemsize > 3 * size)
+
+
 def _split_random(value: Any) -> Form | None:
     cls = type(value)
     if cls is np.random.Generator:
         return Form("numpy.Generator", (value.bit_generator,))
     if cls is np.random.RandomState:
         return Form("numpy.RandomState", (_to_json(value.get_state(legacy=False)),))
-    if cls is np.random.SeedSequence and value.pool_size <= _LARGEST_POOL:
+    if cls is np.random.SeedSequence and _is_plain_seed(json.loads(_to_json(value.state))):
         return Form("numpy.SeedSequence", (_to_json(value.state),))
     if cls.__name__ in _BIT_GENERATORS:
         seed = value._seed_seq  # what `spawn` draws on
@@ -84,6 +102,13 @@ def _split_random(value: Any) -> Form | None:
             "numpy.BitGenerator", (_to_json(value.state), seed if type(seed) is np.random.SeedSequence else None)
         )
     return None
+
+
+def _is_plain_seed(state: dict[str, Any]) -> bool:
+    """Whether it is made of few and short enough numbers to be mixed in linear time."""
+    entropy = state["entropy"]
+    numbers = [*(entropy if type(entropy) is list else [entropy]), *state["spawn_key"]]
+    return bool(state["pool_size"] <= _LARGEST_POOL) and all(type(n) is int and n.bit_length() <= 1024 for n in numbers)
 
 
 def _to_json(data: Any) -> str:
@@ -105,7 +130,7 @@ def _dtype(text: str) -> Any:
 
 
 def _string_dtype(coerce: bool, *missing: Any) -> Any:
-    if not hasattr(np.dtypes, "StringDType") or any(isinstance(one, (tuple, list, dict)) for one in missing):
+    if not all(type(one) in (_NONE, float, str) for one in missing):  # NumPy would print any other
         raise UnavailableError
     return np.dtypes.StringDType(coerce=coerce, **({"na_object": missing[0]} if missing else {}))
 
@@ -117,21 +142,29 @@ def _scalar(dtype: Any, data: bytes) -> Any:
 
 
 def _objects(dtype: Any, shape: tuple[int, ...], *items: Any) -> Any:
-    missing = getattr(dtype, "na_object", "")
-    if dtype.kind != "O" and (dtype.kind != "T" or not all(type(x) in (str, type(missing)) for x in items)):
-        raise ValueError("not an array of objects or of strings")
+    if dtype.kind != "O":
+        raise ValueError("not an array of objects")
     array = np.empty(len(items), dtype)
     for position, item in enumerate(items):
         array[position] = item
     return array.reshape(shape)
 
 
+def _strings(dtype: Any, shape: tuple[int, ...], text: str, lengths: tuple[int, ...]) -> Any:
+    ends = list(accumulate(max(length, 0) for length in lengths))
+    if dtype.kind != "T" or (ends[-1] if ends else 0) != len(text):
+        raise ValueError("not an array of strings")
+    items = [
+        dtype.na_object if length < 0 else text[end - length : end] for length, end in zip(lengths, ends, strict=True)
+    ]
+    return np.array(items, dtype).reshape(shape)
+
+
 def _fields(dtype: Any, shape: tuple[int, ...], *fields: Any) -> Any:
     if not all(isinstance(field, np.ndarray) for field in fields):
         raise UnavailableError
     expected = [(dtype[name].base, shape + dtype[name].shape) for name in dtype.names]
-    size = sum(dtype[name].itemsize for name in dtype.names)
-    if expected != [(field.dtype, field.shape) for field in fields] or dtype.itemsize > 64 * size:
+    if expected != [(field.dtype, field.shape) for field in fields] or _is_mostly_padding(dtype):
         raise ValueError("the fields do not fill the records")
     array = np.zeros(shape, dtype)
     for name, field in zip(dtype.names, fields, strict=True):
@@ -147,7 +180,7 @@ def _masked(data: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
 
 def _seed_sequence(text: str) -> Any:
     state = json.loads(text)
-    if state["pool_size"] > _LARGEST_POOL or state["entropy"] is None:
+    if not _is_plain_seed(state):
         raise ValueError("not a seed sequence")
     return np.random.SeedSequence(**{**state, "spawn_key": tuple(state["spawn_key"])})
 
@@ -182,6 +215,7 @@ KINDS = {
     "numpy.record": Kind(_scalar, (np.dtype, bytes)),
     "numpy.text": Kind(lambda text: (np.str_ if type(text) is str else np.bytes_)(text), ((str, bytes),)),
     "numpy.objects": Kind(_objects, (np.dtype, Ints, ...)),
+    "numpy.strings": Kind(_strings, (np.dtype, Ints, str, Ints)),
     "numpy.fields": Kind(_fields, (np.dtype, Ints, ...)),
     "numpy.matrix": Kind(lambda array: array.view(np.matrix), (np.ndarray,)),
     "numpy.recarray": Kind(lambda array: array.view(np.recarray), (np.ndarray,)),

@@ -28,6 +28,8 @@ def check_work(manifest: Manifest, plan: Schedule) -> None:
     words = {index: _words(manifest, nodes[index]) for index in plan.leaves}
     held = sum(size for index, size in words.items() if not isinstance(nodes[index], (Tensor, Blob)))
     held += sum(1 + stored.nbytes // 8 for stored in manifest.tensors)
+    # Dividing a long integer, or comparing it with a decimal, takes quadratic time.
+    words.update({index: size * size for index, size in words.items() if getattr(nodes[index], "kind", "") == "int"})
     heights: dict[int, int] = {}
     for index, node in composites:
         held += len(node.args) + len(node.held())

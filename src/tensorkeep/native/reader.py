@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from tensorkeep import dtypes
-from tensorkeep.errors import CorruptError, FormatError, quote
+from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
 from tensorkeep.format import container, header, limits, paths, strangers
 from tensorkeep.format import manifest as manifests
 from tensorkeep.format.check import check
@@ -39,7 +39,7 @@ class NativeSource(Source):
         super().__init__(name, prefix.reader, self._header.size + self._header.data_size)
         self.metadata = self._header.metadata
         self.manifest = _read_manifest(prefix.reader, self._header)
-        _check(self.manifest)
+        _check(self.manifest, self._header.description.manifest_entry)
         self._lock = threading.Lock()
         self._readers: dict[int, Reader | None] = {}
         self._headers: dict[int, Header | CorruptError] = {}
@@ -59,7 +59,7 @@ class NativeSource(Source):
                 reader, index = self._data_file(piece)
             extent = _extent(reader, index, piece.entry)
             if extent.size != end - piece.start or not _reads_alike(tensor, piece.entry, index.entries[piece.entry]):
-                raise malformed(f"tensor {quote(extent.path)} and its entry differ")
+                raise malformed(f"{tensor_at(extent.path)} and its entry differ")
             extent.start, extent.file = piece.start, name
             found.append(extent.check_present())
         return found
@@ -93,7 +93,7 @@ class NativeSource(Source):
         found, reader = self._headers[number], self._readers.get(number)
         if isinstance(found, CorruptError) or reader is None:
             raise CorruptError(
-                f"tensor {quote(paths.entry_path(piece.entry))} is lost with data file {quote(file.name)}: {found}"
+                f"{tensor_at(paths.entry_path(piece.entry))} is lost with data file {quote(file.name)}: {found}"
             )
         return reader, found
 
@@ -144,6 +144,10 @@ class _Reopening(Reader):
     def prefers_direct(self, offset: int, size: int) -> bool:
         with closing(self._open()) as reader:
             return reader.prefers_direct(offset, size)
+
+    def map(self) -> Bytes | None:
+        with closing(self._open()) as reader:
+            return reader.map()
 
     def close(self) -> None:
         """Nothing is open."""
@@ -227,6 +231,8 @@ def _read_manifest(reader: Reader, found: Header) -> Manifest:
             raise FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")
         return manifests.decode(found.manifest)
     extent = _extent(reader, found, name)
+    if extent.offset != found.size:
+        raise container.malformed("the manifest is not the first entry")
     manifests.check_size(extent.size)
     text = np.empty(extent.size, np.uint8)
     if reads.survey(gather.gather_range([extent], 0, text), Meter()):
@@ -234,7 +240,7 @@ def _read_manifest(reader: Reader, found: Header) -> Manifest:
     return manifests.decode(text.data)
 
 
-def _check(manifest: Manifest) -> None:
+def _check(manifest: Manifest, own_entry: str | None) -> None:
     try:
         check(manifest)
     except CircularError:
@@ -245,5 +251,5 @@ def _check(manifest: Manifest) -> None:
     pieces = [(piece.file, piece.entry) for tensor in manifest.tensors for piece in tensor.pieces]
     count = 1 if manifest.files is None else len(files)
     # Two tensors in one entry would let a small file claim any amount of memory.
-    if len(set(pieces)) < len(pieces) or any(file >= count for file, _ in pieces):
+    if len({*pieces} - {(0, own_entry)}) < len(pieces) or any(file >= count for file, _ in pieces):
         raise malformed("its pieces share an entry, or lie in no file")

@@ -1,7 +1,7 @@
 """Fills a live target from a source: match everything first, then read, and only then change it."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 from tensorkeep import trampoline
 from tensorkeep.errors import CorruptError, MismatchError, printable, quote, warn
@@ -13,11 +13,12 @@ from tensorkeep.tree.build import Options
 from tensorkeep.tree.patterns import Globs, Rename
 from tensorkeep.tree.selection import Selection
 
+T = TypeVar("T")
 _MOST_LISTED = 20
 
 
 def restore(
-    target: Any,
+    target: T,
     source: Source,
     options: Options,
     *,
@@ -25,7 +26,7 @@ def restore(
     skip: str | Iterable[str],
     rename: Rename | None,
     strict: bool,
-) -> Any:
+) -> T:
     selection = Selection(source.manifest, subtree)
     if rename is not None:
         selection.rename(rename)
@@ -46,7 +47,7 @@ def restore(
 
     try:
         plan.fills.run(options.meter)
-    except CorruptError as error:
+    except CorruptError as error:  # as a plain one, so that nobody starts again on a changed target
         raise CorruptError(f"{error} The target may be partly written: do not train on it.") from None
     plan.apply()
 
@@ -59,4 +60,5 @@ def restore(
         warn(f"{name}: these got no values, and are still on the meta device: {shown}")
     for caution in plan.cautions:
         warn(f"{name}: {caution}")
-    return result.value
+    filled: T = result.value
+    return filled

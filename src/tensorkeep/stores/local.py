@@ -1,5 +1,6 @@
 """A folder on a local filesystem, and the atomic, durable replacement of one file in it."""
 
+import errno
 import io
 import os
 import re
@@ -7,6 +8,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import xxhash
 
@@ -34,11 +36,10 @@ class LocalStore:
         return os.listdir(self.folder)
 
     def open(self, name: str) -> Reader:
-        # Without waiting, in case a named pipe stands where a file should.
-        flag = getattr(os, "O_NONBLOCK", 0)
-        return LocalReader(
-            io.FileIO(self.path(name), opener=lambda path, flags: os.open(path, flags | flag)), self.mode
-        )
+        path = self.path(name)
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a named pipe would wait for ever
+            raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
+        return LocalReader(io.FileIO(path), self.mode)
 
     @contextmanager
     def create(self, name: str, size: int, *, like: str) -> Iterator[Writer]:
@@ -93,7 +94,7 @@ class LocalStore:
         except FileNotFoundError:
             return io.FileIO(self.path(name), "x")
         mode = stat.S_IMODE(old.st_mode)
-        file = io.FileIO(self.path(name), "x", opener=lambda path, flags: os.open(path, flags, mode & 0o700))
+        file = io.FileIO(self.path(name), "x", opener=partial(os.open, mode=mode & 0o700))
         try:
             if sys.platform != "win32":
                 for owner in (-1, old.st_uid):  # only root may give a file away

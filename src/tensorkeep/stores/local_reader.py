@@ -69,6 +69,8 @@ class LocalReader(Reader):
             return self._open_direct()
 
     def map(self) -> Bytes | None:
+        if os.fstat(self._file.fileno()).st_size < self.size:
+            return None  # it has been cut since, and reading it will say where
         mapping = system.map_private(self._file.fileno(), writable=True)
         return None if mapping is None else np.frombuffer(mapping, np.uint8)
 
@@ -96,11 +98,9 @@ class LocalReader(Reader):
 
     def _open_direct(self) -> bool:
         if self._direct is None:
-            try:
-                self._direct = io.FileIO(
-                    self._own_path,
-                    opener=lambda path, flags: os.open(path, flags | system.O_DIRECT),
-                )
-            except OSError:
-                self._mode = "buffered"
-        return self._direct is not None
+            with suppress(OSError):
+                self._direct = io.FileIO(self._own_path)
+                if system.set_direct(self._direct.fileno(), True):
+                    return True
+            self._mode = "buffered"
+        return self._mode != "buffered"

@@ -77,7 +77,11 @@ def sync(descriptor: int) -> None:
 def sync_folder(path: str) -> None:
     if sys.platform == "win32":
         return
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # a folder that may be written to and not read cannot be synced alone
+        os.sync()
+        return
     try:
         sync(descriptor)
     except OSError as error:

@@ -44,7 +44,7 @@ def unit_of(view: View) -> int:
 def gather(
     extents: Sequence[Extent], view: View, target: NDArray[Any], convert: Convert | None = None
 ) -> Iterator[Read]:
-    """Read a view into `target`, which has its shape. To `convert`, its unit must be a whole element."""
+    """Read a view that does not overlap itself into `target`. To `convert`, its unit must be a whole element."""
     if not target.nbytes:
         return
     itemsize = dtypes.lookup(view.dtype).itemsize
@@ -88,7 +88,7 @@ def _split(
             yield from _split(extents, at, steps[1:], unit, target[row], convert)
             row += 1
             continue
-        rows = target[row : row + (room - row_size) // steps[0] + 1] if steps[0] else target[row:]
+        rows = target[row : row + (room - row_size) // steps[0] + 1]
         stop = start + (len(rows) - 1) * steps[0] + row_size
         yield Read(extent, start, stop, partial(_place, rows, steps, unit, convert))
         row += len(rows)

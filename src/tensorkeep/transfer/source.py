@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from tensorkeep.errors import CorruptError, quote
+from tensorkeep.errors import CorruptError, quote, tensor_at
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.stores.base import Reader
 
@@ -29,12 +29,12 @@ class Extent:
 
     def cut_short(self) -> CorruptError:
         file = f"data file {quote(self.file)}" if self.file else "the file"
-        return CorruptError(f"tensor {quote(self.path)} is incomplete, because {file} is cut short.")
+        return CorruptError(f"{tensor_at(self.path)} is incomplete, because {file} is cut short.")
 
     def damaged(self, start: int, stop: int) -> CorruptError:
         file = f" in {quote(self.file)}" if self.file else ""
         return CorruptError(
-            f"tensor {quote(self.path)} is damaged{file} "
+            f"{tensor_at(self.path)} is damaged{file} "
             f"(bytes {self.start + start} to {self.start + stop} fail their checksum)."
         )
 

@@ -54,7 +54,15 @@ def run(jobs: Iterable[J], work: Callable[[J], R], done: Callable[[R], None], *,
         while waiting:
             done(_result(waiting.popleft()))
     finally:
-        crew.stop()
+        # Even through a second Ctrl-C: a thread must not write to a descriptor that has been reused.
+        interrupt = None
+        while not crew.is_idle:
+            try:
+                crew.stop()
+            except BaseException as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
 
 
 def _result(outcome: "SimpleQueue[R | BaseException]") -> R:
@@ -70,15 +78,19 @@ class _Crew(Generic[J, R]):
     def __init__(self, work: Callable[[J], R]) -> None:
         self._work = work
         self._queue: SimpleQueue[tuple[J, SimpleQueue[R | BaseException]] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[tuple[threading.Thread, threading.Lock]] = []  # each holds its lock while it works
         self._stopped = False
+        self.is_idle = True
 
     def start(self, count: int) -> bool:
         """False if the system gives us no thread at all."""
+        self.is_idle = False
         for _ in range(count):
-            self._threads.append(threading.Thread(target=self._serve, name="tensorkeep", daemon=True))
+            busy = threading.Lock()
+            thread = threading.Thread(target=self._serve, args=(busy,), name="tensorkeep", daemon=True)
+            self._threads.append((thread, busy))
             try:
-                self._threads[-1].start()
+                thread.start()
             except RuntimeError:
                 self._threads.pop()
                 break
@@ -90,24 +102,22 @@ class _Crew(Generic[J, R]):
         return outcome
 
     def stop(self) -> None:
-        """Wait even through a second Ctrl-C: a thread must not write to a descriptor that has been reused."""
+        """May be interrupted and called again."""
         self._stopped = True
-        interrupt = None
-        for _ in self._threads:
-            self._queue.put(None)
-        while self._threads:
-            try:
-                if self._threads[-1].ident is not None:
-                    self._threads[-1].join()
-                self._threads.pop()
-            except KeyboardInterrupt as error:
-                interrupt = error
-        if interrupt:
-            raise interrupt
+        self._queue.put(None)
+        for thread, busy in self._threads:
+            with busy:  # `join` alone will not do: once interrupted, it takes a running thread for ended
+                pass
+            if thread.is_alive():
+                thread.join()
+        self.is_idle = True
 
-    def _serve(self) -> None:
-        while (task := self._queue.get()) and not self._stopped:
-            try:
-                task[1].put(self._work(task[0]))
-            except BaseException as error:
-                task[1].put(error)
+    def _serve(self, busy: "threading.Lock") -> None:
+        while task := self._queue.get():
+            with busy:
+                try:
+                    if not self._stopped:
+                        task[1].put(self._work(task[0]))
+                except BaseException as error:
+                    task[1].put(error)
+        self._queue.put(None)  # for the next thread

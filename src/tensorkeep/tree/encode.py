@@ -20,7 +20,7 @@ from tensorkeep.format.forms import Form
 from tensorkeep.format.manifest import CONTAINERS, Blob, Composite, Manifest, Node, Optimizer, Piece, Slot, Stored
 from tensorkeep.format.schedule import CircularError, too_deep
 from tensorkeep.transfer.writes import Content
-from tensorkeep.tree import blobs, sharing, stateful, table
+from tensorkeep.tree import blobs, python_kinds, sharing, stateful, table
 from tensorkeep.tree.set_order import SETS, SetOrder
 from tensorkeep.tree.stored import StoredLazy
 
@@ -197,6 +197,7 @@ class _Encoder:
         self._by_identity[id(value)] = _IN_PROGRESS
         if form.kind in SETS:
             form = form._replace(args=self._set_order.sort(form.args), items=self._set_order.sort(form.items))
+        python_kinds.spread((*form.args, *form.items) if form.kind in SETS else form.keys)  # as a load will
         plain = plain and form.kind in CONTAINERS
         node = Composite(form.kind, name=form.name)
         if form.args:

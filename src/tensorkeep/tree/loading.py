@@ -16,7 +16,7 @@ from tensorkeep import arrays, dtypes, memory, strides
 from tensorkeep.arrays.base import Adapter, Block
 from tensorkeep.arrays.cast import caster
 from tensorkeep.dtypes import DType
-from tensorkeep.errors import LimitError, UnsupportedError, quote
+from tensorkeep.errors import LimitError, UnsupportedError, quote, tensor_at
 from tensorkeep.format.manifest import Blob, Tensor, View, malformed
 from tensorkeep.memory import Bytes
 from tensorkeep.stores.base import Reader
@@ -83,11 +83,17 @@ class Loading:
         extents = self._source.extents(stored)
         dtype = dtypes.lookup(view.dtype)
         convert = caster(dtype, cast, extents[0].path) if cast else None
-        if convert and gather.unit_of(view) != dtype.itemsize:  # its elements may straddle chunks
-            raw = np.empty(view.shape, f"V{dtype.itemsize}")
-            self._finishers.append(partial(convert, target, raw))
-            target, convert = raw, None
-        self._reads += gather.gather(extents, view, target, convert)
+        straddles = convert and gather.unit_of(view) != dtype.itemsize
+        if not straddles and not strides.may_overlap_itself(view.shape, view.strides, dtype.itemsize):
+            self._reads += gather.gather(extents, view, target, convert)
+            return
+        # It does not split by chunks into a few whole rows, so all that it reaches is read first.
+        low, high = _bounds(view)
+        with self._allocating():
+            data = np.empty(high - low, np.uint8)
+        self._reads += gather.gather_range(extents, low, data)
+        values = strides.elements(data, view.offset - low, view.shape, view.strides, dtype.itemsize)
+        self._finishers.append(partial(convert or np.copyto, target, values))
 
     def run(self, meter: Meter | None = None) -> dict[int, Any]:
         while self._groups:
@@ -129,7 +135,7 @@ class Loading:
         self._spare -= math.prod(view.shape) * _itemsize(view)
         if self._spare < 0:
             raise LimitError(
-                f"the views of tensor {quote(self._source.extents(user.node.stored)[0].path)} would have to be "
+                f"the views of {tensor_at(self._source.extents(user.node.stored)[0].path)} would have to be "
                 "copied, into many times its size. Load it in its own framework and dtype."
             )
         self.copy(user.key, user.node, view, user.want)
@@ -228,7 +234,7 @@ def _check_dtype(extents: list[Extent], adapter: Adapter, dtype: DType) -> None:
     if not adapter.supports(dtype):
         others = " or ".join(f'framework="{name}"' for name in arrays.FRAMEWORKS if name != adapter.name)
         raise UnsupportedError(
-            f"tensor {quote(extents[0].path)} has the dtype {quote(dtype.label)}, which the installed "
+            f"{tensor_at(extents[0].path)} has the dtype {quote(dtype.label)}, which the installed "
             f"{adapter.name} lacks. Load it with {others}, or leave it out with only=."
         )
 

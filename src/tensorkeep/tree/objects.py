@@ -51,9 +51,8 @@ def split(value: Any) -> Form:
     kind = _BY_CLASS.get(function, "call")
     if kind != "call":
         function, *args = args
-    contents = list(pairs or ())
-    keys, values = [key for key, _ in contents], [item for _, item in contents]
-    return Form(kind, args, list(items or ()), keys, values, state, _name_of(function))
+    contents = dict(pairs or ())
+    return Form(kind, args, list(items or ()), list(contents), list(contents.values()), state, _name_of(function))
 
 
 def check_importable(name: str, value: Any) -> None:

@@ -20,8 +20,6 @@ from tensorkeep.format.forms import Form, Ints, Kind, UnavailableError
 
 _NONE = type(None)
 _ZONE = (datetime.tzinfo, _NONE)
-_LARGEST_FRACTION_BITS = 1 << 18  # reducing a fraction takes quadratic time
-_FEW_KEYS = 256
 _COMPARISONS_FOR_EACH_KEY = 256
 
 KINDS: dict[str, Kind] = {}
@@ -34,7 +32,7 @@ def set_attributes(target: Any, form: Form) -> None:
 
 
 def pairs(form: Form) -> dict[Any, Any]:
-    found = dict(zip(_spread(form.keys), form.values, strict=True))
+    found = dict(zip(spread(form.keys), form.values, strict=True))
     if len(found) != len(form.keys):
         raise ValueError("a key is there twice")
     return found
@@ -58,12 +56,12 @@ def _from_stand_in(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) 
     return stand_in(name, fields)(*values)
 
 
-def _spread(keys: Sequence[Any]) -> Sequence[Any]:
+def spread(keys: Sequence[Any]) -> Sequence[Any]:
     """Refuse keys that were picked to share one hash, which makes a dict take quadratic time."""
-    if len(keys) > _FEW_KEYS:
+    if len(keys) > _COMPARISONS_FOR_EACH_KEY:
         clashes = collections.Counter(map(hash, keys)).values()
-        if sum(count * count for count in clashes) > _COMPARISONS_FOR_EACH_KEY * len(keys) + (1 << 22):
-            raise LimitError("thousands of keys of one dict or set have the same hash.")
+        if sum(count * count for count in clashes) > _COMPARISONS_FOR_EACH_KEY * len(keys):
+            raise LimitError("hundreds of keys of one dict or set have the same hash.")
     return keys
 
 
@@ -106,12 +104,6 @@ def _random(version: int, words: tuple[int, ...], gauss: float | None) -> random
     return generator
 
 
-def _fraction(numerator: int, denominator: int) -> fractions.Fraction:
-    if min(numerator.bit_length(), denominator.bit_length()) > _LARGEST_FRACTION_BITS:
-        raise UnavailableError
-    return fractions.Fraction(numerator, denominator)
-
-
 def _zone(key: str) -> zoneinfo.ZoneInfo:
     try:
         return zoneinfo.ZoneInfo(key)
@@ -135,9 +127,7 @@ def _path(concrete: type, pure: type) -> Callable[[str], Any]:
 
 
 _mutable(list, lambda value: Form("list", items=list(value)), Kind(list, (), lambda v, form: v.extend(form.items)))
-_mutable(
-    set, lambda value: Form("set", items=list(value)), Kind(set, (), lambda v, form: v.update(_spread(form.items)))
-)
+_mutable(set, lambda value: Form("set", items=list(value)), Kind(set, (), lambda v, form: v.update(spread(form.items))))
 _mutable(
     collections.deque,
     lambda value: Form("deque", (value.maxlen,), list(value)),
@@ -160,13 +150,13 @@ _mutable(
 _mutable(random.Random, lambda value: Form("Random", value.getstate()), Kind(_random, (int, Ints, (float, _NONE))))
 
 _value(tuple, tuple, (...,), lambda *items: items)
-_value(frozenset, tuple, (...,), lambda *items: frozenset(_spread(items)))
+_value(frozenset, tuple, (...,), lambda *items: frozenset(spread(items)))
 _value(range, lambda value: (value.start, value.stop, value.step), (int, int, int))
 _value(slice, lambda value: (value.start, value.stop, value.step), (object, object, object))
 _value(types.EllipsisType, lambda value: (), (), lambda: ...)
 _value(types.NotImplementedType, lambda value: (), (), lambda: NotImplemented)
 _value(decimal.Decimal, lambda value: (str(value),), (str,))
-_value(fractions.Fraction, lambda value: (value.numerator, value.denominator), (int, int), _fraction)
+_value(fractions.Fraction, lambda value: (value.numerator, value.denominator), (int, int))
 _value(uuid.UUID, lambda value: (value.hex,), (str,))
 _value(datetime.date, lambda value: (value.year, value.month, value.day), (int,) * 3)
 _value(datetime.time, _clock, (*(int,) * 4, _ZONE, int), lambda *args: datetime.time(*args[:-1], fold=args[-1]))

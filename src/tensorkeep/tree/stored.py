@@ -124,7 +124,9 @@ class _StoredArray(Array):
 
 def _gather_whole(source: Source, node: Tensor, view: View) -> Any:
     whole = np.empty(view.shape, f"V{dtypes.lookup(view.dtype).itemsize}")
-    reads.execute(gather.gather(source.extents(node.stored), view, whole))
+    loading = Loading(source)
+    loading.into(node.stored, view, whole, None)
+    loading.run()
     return whole
 
 
