@@ -8,7 +8,8 @@ PRELUDE = """
 import resource, sys
 import numpy as np, xxhash
 import tensorkeep as tk
-from support.process import MIB, with_peak
+from machine import with_peak
+from support.process import MIB
 
 path, HUGE = sys.argv[1], (1 << 32) + 12345
 

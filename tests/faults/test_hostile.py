@@ -1,5 +1,6 @@
 """Files that lie are refused in little time and memory, with one of our errors."""
 
+import gc
 import io
 import itertools
 import time
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import xxhash
+from machine import with_peak
 
 import tensorkeep as tk
 
@@ -15,7 +17,7 @@ from support import fuzz
 from support.compare import dumps, loads
 from support.forge import Parts, with_nodes
 from support.hostile import CASES, composite, doubling
-from support.process import MIB, with_peak
+from support.process import MIB
 from support.streams import Pipe
 
 
@@ -26,6 +28,7 @@ def assert_refused_cheaply(verb):
         return str(caught.value)
 
     # A bound on the work that a file can cause, in this process's own time, so that a busy machine does not count.
+    gc.collect()
     start = time.process_time()
     message, peak = with_peak(attempt)
     assert time.process_time() - start < 1

@@ -21,6 +21,7 @@ import time
 import uuid
 import warnings
 import zoneinfo
+from functools import partial
 
 import numpy as np
 import safetensors.numpy
@@ -162,6 +163,27 @@ VERBS = [
 ]
 
 
+def attempt(files, folder, chance):
+    """`files` are those of the seed states, then a plain safetensors file, then the manifest of `folder`."""
+    which = chance.randrange(len(files))
+    data, verb = mutated(files[which], chance), chance.choice(VERBS)
+    if which == len(files) - 1:
+        (folder / "manifest.tensorkeep").write_bytes(data)
+    source = folder if which == len(files) - 1 else chance.choice([io.BytesIO, io.BytesIO, Pipe])(data)
+    if which < len(files) - 2 and chance.random() < 0.1:
+        verb = partial(tk.restore, seed_states()[which], strict=chance.random() < 0.5)
+    start, outcome = time.process_time(), "loaded"
+    try:
+        verb(source)
+    except tk.TensorkeepError as error:
+        outcome = type(error).__name__
+    except Exception as error:
+        if "from load_state_dict" not in str(getattr(error, "__notes__", "")):
+            raise
+        outcome = "refused by the target's own code"
+    return outcome, time.process_time() - start
+
+
 def run(cases, seed, first=0, on_finding=None):
     outcomes = collections.Counter()
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
@@ -169,31 +191,16 @@ def run(cases, seed, first=0, on_finding=None):
         files = [*map(dumps, seed_states()), safetensors.numpy.save({"a": np.ones((2, 3)), "b": np.ones(1, "u1")})]
         folder = pathlib.Path(scratch, "folder")
         tk.save({"a": np.arange(1100.0), "b": np.ones(2)}, folder, max_file_size=1)
-        manifest = folder / "manifest.tensorkeep"
-        files.append(manifest.read_bytes())
+        files.append((folder / "manifest.tensorkeep").read_bytes())
         for number in range(first, first + cases):
-            chance = random.Random(f"{seed}/{number}")
-            which = chance.randrange(len(files))
-            data, verb = mutated(files[which], chance), chance.choice(VERBS)
-            if which == len(files) - 1:
-                manifest.write_bytes(data)
-            source = folder if which == len(files) - 1 else chance.choice([io.BytesIO, io.BytesIO, Pipe])(data)
-            if which < len(files) - 2 and chance.random() < 0.1:
-                target, strict = seed_states()[which], chance.random() < 0.5
-                verb = lambda source: tk.restore(target, source, strict=strict)  # noqa: B023, E731
-            start = time.process_time()
             try:
-                verb(source)
-                outcomes["loaded"] += 1
-            except tk.TensorkeepError as error:
-                outcomes[type(error).__name__] += 1
+                outcome, seconds = attempt(files, folder, random.Random(f"{seed}/{number}"))
+                # A second try tells the file's own cost from an import or a garbage collection.
+                if seconds > 1 and attempt(files, folder, random.Random(f"{seed}/{number}"))[1] > 1:
+                    raise TimeoutError("over a second")
+                outcomes[outcome] += 1
             except Exception as error:
-                if "from load_state_dict" in str(getattr(error, "__notes__", "")):
-                    outcomes["refused by the target's own code"] += 1
-                else:
-                    (on_finding or _stop)(number, error)
-            if time.process_time() - start > 1:
-                (on_finding or _stop)(number, TimeoutError("over a second"))
+                (on_finding or _stop)(number, error)
     return outcomes
 
 

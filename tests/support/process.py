@@ -15,7 +15,7 @@ def command(code, *args):
 
 
 def environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(TESTS), **extra}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent / "benchmarks"))), **extra}
 
 
 def python(code, *args, **variables):
@@ -24,16 +24,3 @@ def python(code, *args, **variables):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
-
-
-def _status(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) << 10
-
-
-def with_peak(function):
-    """Call it, and return its result and how far it raised this process's resident memory at most."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
-    result = function()
-    return result, _status("VmHWM") - before
