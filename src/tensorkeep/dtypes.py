@@ -6,6 +6,7 @@ size is known without building anything.
 
 import json
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -97,10 +98,8 @@ def describe(dtype: "np.dtype[Any]") -> Any:
     description = _describe_layout(dtype)
     if dtype.metadata is None:
         return description
-    metadata = dict(dtype.metadata)
-    if not all(type(text) is str for pair in metadata.items() for text in pair):
-        raise ValueError("its dtype has metadata that is not text")
-    return {"base": description, "metadata": metadata}
+    _check_text([*dtype.metadata, *dtype.metadata.values()])
+    return {"base": description, "metadata": dict(dtype.metadata)}
 
 
 def rebuild(description: Any) -> "np.dtype[Any]":
@@ -111,6 +110,7 @@ def rebuild(description: Any) -> "np.dtype[Any]":
         case str() if description in NAMED and (named := _named_in_numpy(description)) is not None:
             return named
         case {"base": base, "metadata": dict(metadata)}:
+            _check_text(metadata.values())
             return np.dtype(rebuild(base), metadata=metadata)
         case {"base": base, "shape": list(shape)}:
             return np.dtype((rebuild(base), tuple(shape)))
@@ -120,15 +120,23 @@ def rebuild(description: Any) -> "np.dtype[Any]":
             return rebuild(base)
         case {"fields": list(fields), "itemsize": int(size), "aligned": aligned, "record": record}:
             names, formats, offsets, titles = zip(*fields, strict=True) if fields else [()] * 4
+            _check_text(title for title in titles if title is not None)
             layout: Any = {"names": names, "formats": [rebuild(one) for one in formats]}
             layout.update(offsets=offsets, titles=titles, itemsize=size, aligned=bool(aligned))
             return np.dtype((np.record, np.dtype(layout))) if record else np.dtype(layout)
     raise ValueError("unknown dtype")
 
 
+def _check_text(labels: Iterable[Any]) -> None:
+    """NumPy takes any object as a title or as metadata, even one that makes the dtype unhashable."""
+    if not all(type(label) is str for label in labels):
+        raise ValueError("its dtype has a title or metadata that is not text")
+
+
 def _describe_layout(dtype: "np.dtype[Any]") -> Any:
     if dtype.fields is not None:
         found: list[Any] = [(name, *dtype.fields[name], None)[:4] for name in dtype.names or ()]
+        _check_text(title for *_, title in found if title is not None)
         return {
             "fields": [[name, describe(kind), at, title] for name, kind, at, title in found],
             "itemsize": dtype.itemsize,

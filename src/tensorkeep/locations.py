@@ -90,17 +90,17 @@ class Place:
         if self._file is not None:
             return "stream"
         try:
-            mode = os.stat(self.name).st_mode
+            found = os.stat(self.name)
         except FileNotFoundError:
             parent, last = os.path.split(self.name.rstrip(os.sep))
             if not to_write or not last or not os.path.isdir(parent or os.curdir):
                 raise
             return "folder" if self.name.endswith(os.sep) else "missing"
-        if stat.S_ISDIR(mode):
+        if stat.S_ISDIR(found.st_mode):
             return "folder"
         # A descriptor's link, such as /dev/fd/3, may lead to a file that has no name to replace.
-        nameless = to_write and not os.path.exists(os.path.realpath(self.name))
-        return "file" if stat.S_ISREG(mode) and not nameless else "stream"
+        nameless = to_write and not found.st_nlink and not os.path.exists(os.path.realpath(self.name))
+        return "file" if stat.S_ISREG(found.st_mode) and not nameless else "stream"
 
     def _write_stream(self, file: plan.FilePlan, durable: bool, meter: Meter) -> None:
         with ExitStack() as opened:

@@ -89,3 +89,9 @@ def test_a_field_of_objects_that_was_picked_from_wide_records_returns_packed():
     records = np.zeros(2, [("name", "O"), ("embedding", "f4", (768,))])
     loaded = loads(dumps(records[["name"]]))
     assert (loaded.dtype, loaded.tolist()) == (np.dtype([("name", "O")]), [(0,), (0,)])
+
+
+@pytest.mark.parametrize("dtype", [np.dtype([((1, "a"), "i4")]), np.dtype("i4", metadata={"enum": {"a": 1}})])
+def test_a_dtype_that_would_not_return_is_refused(dtype):
+    with pytest.raises(tk.UnsupportedError, match=r"'x'.*not text"):
+        dumps({"x": np.zeros(1, dtype)})

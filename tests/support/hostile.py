@@ -84,6 +84,9 @@ CASES = {
     "an empty tensor of vast axes": lambda: stored(1, [0, 1 << 62, 1 << 62]),
     "too many axes": lambda: stored(1, [1] * 100_000),
     "pointers as a dtype": lambda: stored(0, 'numpy:"|O"'),
+    "a dtype that cannot be hashed": lambda: stored(
+        0, 'numpy:{"fields":[["a","<f8",0,[]]],"itemsize":8,"aligned":false,"record":false}'
+    ),
     "a deep dtype": lambda: stored(0, "numpy:" + '{"base":' * 100_000),
     "overlapping entries": lambda: entry("b", data_offsets=[72, 96]),
     "a hole between entries": lambda: entry("b", data_offsets=[104, 128]),

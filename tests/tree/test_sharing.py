@@ -61,6 +61,7 @@ def test_an_array_and_a_tensor_on_one_memory_still_share_it(path):
 def test_views_of_different_widths_return_aligned(path):
     raw = torch.arange(64, dtype=torch.uint8)
     round_trip({"bytes": raw[1:20], "floats": raw[8:32].view(torch.float64)}, path)
+    assert [tk.load(path, mmap=mmap)["floats"].data_ptr() % 8 for mmap in (False, True)] == [0, 0]
 
 
 def test_a_cast_keeps_ties_and_views(path):

@@ -166,7 +166,8 @@ class Loading:
             for user, view in sharers
         ]
         mapping = self._mapping(number, want)
-        if mapping is not None and not any(user.node.big_endian for user, _ in sharers):
+        aligned = (extents[0].offset + widest.offset) % math.gcd(_itemsize(widest), 16) == 0
+        if mapping is not None and aligned and not any(user.node.big_endian for user, _ in sharers):
             block = Block(mapping[extents[0].offset + low - lead : extents[0].offset + high])
             self._reads += reads.cut(extents[0], low, high) if self._verify else ()
         else:
