@@ -33,5 +33,6 @@ bench: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]" setuptools wheel
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation $(TORCH) deepspeed
 	touch $@

@@ -73,6 +73,11 @@ def naming(file: str) -> Iterator[None]:
         raise
 
 
+def missing_extra(library: str, extra: str) -> str:
+    """What to tell someone who lacks an optional library."""
+    return f"this needs {library}, which is not installed. In tensorkeep's source folder: pip install '.[{extra}]'"
+
+
 def warn(message: str) -> None:
     """Warn at the line that called into the package."""
     level = 1

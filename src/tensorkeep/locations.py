@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing
 from typing import IO as FileObject
 from typing import Any, TypeAlias, get_args
 
+from tensorkeep import foreign
 from tensorkeep.errors import FormatError, UnsupportedError
-from tensorkeep.foreign import safetensors
 from tensorkeep.format import strangers
 from tensorkeep.native import commit, plan, reader
 from tensorkeep.native.folder import MANIFEST
@@ -23,7 +23,7 @@ from tensorkeep.tree.encode import Encoded
 
 Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | FileObject[bytes] | io.IOBase
 
-_FORMATS = ("tensorkeep", "safetensors")
+_FORMATS = ("tensorkeep", *foreign.FORMATS)
 _REREADS = 100  # of a folder that newer saves keep replacing
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
@@ -114,9 +114,7 @@ class Place:
     def _open(self, format: str | None, hold: bool) -> Source:
         kind = self._kind(to_write=False)
         if kind == "folder":
-            if format == "safetensors":
-                raise FormatError('this is a folder, and format="safetensors" reads one file.')
-            return reader.open_folder(self.name, LocalStore(os.path.realpath(self.name), self._mode))
+            return self._open_folder(format)
         with ExitStack() as opened:
             if self._file is not None:
                 file = stream.stream_reader(self._file, hold=hold)
@@ -129,17 +127,36 @@ class Place:
             opened.pop_all()
             return source
 
+    def _open_folder(self, format: str | None) -> Source:
+        store = LocalStore(os.path.realpath(self.name), self._mode)
+        if format == "tensorkeep" or (format is None and reader.is_ours(store)):
+            return reader.open_folder(self.name, store)
+        if source := foreign.open_folder(self.name, store, format):
+            return source
+        if format:
+            raise _not_of_format("folder", format)
+        return reader.open_folder(self.name, store)  # which says what is wrong with it
+
     def _identify(self, prefix: Prefix, format: str | None) -> Source:
-        if format == "safetensors":
-            return safetensors.SafetensorsSource(self.name, prefix)
-        if prefix.is_ours():
+        if format in (None, "tensorkeep") and prefix.is_ours():
             return reader.NativeSource(self.name, prefix, self._folder_around)
-        if not safetensors.recognises(prefix):
+        offer = foreign.Offer(self.name, prefix, self._beside)
+        source = foreign.open_file(offer, None if format == "tensorkeep" else format)
+        if source is None and format not in (None, "tensorkeep"):
+            raise _not_of_format("file", format)
+        if source is None:
             raise strangers.explain(bytes(prefix.first(strangers.LOOK_BYTES)))
-        source = safetensors.SafetensorsSource(self.name, prefix)
         if format == "tensorkeep":
-            raise FormatError("this is a plain safetensors file, with no checksums. Leave format= out to read it.")
+            source.close()
+            raise FormatError(f"this is a plain {source.format} file, and not ours. Leave format= out to read it.")
         return source
+
+    def _beside(self) -> tuple[Store, str] | None:
+        """By the name as given: in a download cache, the file that it links to lies elsewhere."""
+        if self._kind(to_write=False) != "file":
+            return None
+        folder, name = os.path.split(self.name)
+        return LocalStore(os.path.realpath(folder), self._mode), name
 
     def _folder_around(self) -> Store:
         if self._kind(to_write=False) != "file":
@@ -147,3 +164,7 @@ class Place:
         # In a download cache, every file of the folder is a link of its own to somewhere else.
         manifest = self.name if os.path.basename(self.name) == MANIFEST else os.path.realpath(self.name)
         return LocalStore(os.path.realpath(os.path.dirname(manifest)), self._mode)
+
+
+def _not_of_format(kind: str, format: str | None) -> FormatError:
+    return FormatError(f"this is not a {format} {kind}. Leave format= out to have it told by its content.")

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
+FOLDERS = (TESTS.parent / "src", TESTS, TESTS.parent / "benchmarks")
 MIB = 1 << 20
 
 
@@ -15,7 +16,7 @@ def command(code, *args):
 
 
 def environment(**extra):
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent / "benchmarks"))), **extra}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, FOLDERS)), **extra}
 
 
 def python(code, *args, **variables):

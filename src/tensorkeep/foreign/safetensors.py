@@ -2,14 +2,19 @@
 
 from importlib.util import find_spec
 
-from tensorkeep.errors import CorruptError, FormatError, LimitError
+from tensorkeep.errors import CorruptError, LimitError
+from tensorkeep.foreign import Offer
 from tensorkeep.format import container, header, limits
 from tensorkeep.format.manifest import Composite, Manifest, Node, Piece, Stored, Tensor
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.source import Extent, Source
 
 
-def recognises(prefix: Prefix) -> bool:
+def open_file(offer: Offer) -> Source | None:
+    return SafetensorsSource(offer.name, offer.prefix) if _recognises(offer.prefix) else None
+
+
+def _recognises(prefix: Prefix) -> bool:
     start = bytes(prefix.first(container.LENGTH_BYTES + 1))
     # Text that happens to have a brace there does not have a zero before it.
     return start[container.LENGTH_BYTES - 1 :] == b"\0{"
@@ -46,8 +51,6 @@ class SafetensorsSource(Source):
 
 
 def _no_header(prefix: Prefix) -> Exception:
-    if not recognises(prefix):
-        return FormatError("this is not a safetensors file. Leave format= out to have it told by its content.")
     length = prefix.declared_length()
     if length > limits.HEADER_BYTES:
         return LimitError(f"its header claims {length:,} bytes, and the limit is {limits.HEADER_BYTES:,}.")

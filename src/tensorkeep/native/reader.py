@@ -15,18 +15,14 @@ from tensorkeep.format.check import check
 from tensorkeep.format.header import Header
 from tensorkeep.format.manifest import DataFile, Manifest, Piece, Stored, malformed
 from tensorkeep.format.schedule import CircularError
-from tensorkeep.memory import Bytes
 from tensorkeep.native import folder
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores.base import Reader, Store
+from tensorkeep.stores.reopening import MOST_HELD_OPEN, Reopening
 from tensorkeep.transfer import gather, reads
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Extent, ReplacedError, Source
-
-# This many data files are opened at once, which keeps them readable even if a save replaces them.
-# Any more are opened for each read, to stay well within the usual limit on descriptors.
-_MOST_HELD_OPEN = 96
 
 
 class NativeSource(Source):
@@ -71,7 +67,7 @@ class NativeSource(Source):
 
     def _open_data_files(self, files: list[DataFile]) -> None:
         with ExitStack() as opened:
-            for number, file in enumerate(files[:_MOST_HELD_OPEN]):
+            for number, file in enumerate(files[:MOST_HELD_OPEN]):
                 try:
                     self._readers[number] = opened.enter_context(closing(self._store.open(file.name)))
                 except FileNotFoundError:
@@ -99,7 +95,7 @@ class NativeSource(Source):
 
     def _check_data_file(self, number: int, file: DataFile) -> Header:
         if number not in self._readers:
-            self._readers[number] = _Reopening(lambda: self._open_late(file.name))
+            self._readers[number] = Reopening(lambda: self._open_late(file.name))
         reader = self._readers[number]
         if reader is None:
             raise _missing()
@@ -127,30 +123,8 @@ class NativeSource(Source):
             raise ReplacedError("a newer save replaced this checkpoint while it was being read. Open it again.")
 
 
-class _Reopening(Reader):
-    """A data file that holds no descriptor between reads. Its name is never given to other bytes."""
-
-    parallel = True
-
-    def __init__(self, open_file: Callable[[], Reader]) -> None:
-        self._open = open_file
-        with closing(open_file()) as reader:
-            self.size = reader.size
-
-    def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
-        with closing(self._open()) as reader:
-            return reader.read(offset, into, direct=direct and reader.prefers_direct(offset, len(into)))
-
-    def prefers_direct(self, offset: int, size: int) -> bool:
-        with closing(self._open()) as reader:
-            return reader.prefers_direct(offset, size)
-
-    def map(self) -> Bytes | None:
-        with closing(self._open()) as reader:
-            return reader.map()
-
-    def close(self) -> None:
-        """Nothing is open."""
+def is_ours(store: Store) -> bool:
+    return any(name == MANIFEST or folder.token_of(store, name) for name in store.names())
 
 
 def open_folder(name: str, store: Store) -> NativeSource:

@@ -72,9 +72,14 @@ class Draft(Protocol):
 class Store(Protocol):
     """One folder of files."""
 
+    folder: str  # its path
+
     def names(self) -> list[str]: ...
 
     def open(self, name: str) -> Reader: ...
+
+    def child(self, name: str) -> "Store":
+        """A folder within this one, which need not exist."""
 
     def create(self, name: str, size: int, *, like: str) -> AbstractContextManager[Writer]:
         """A new file with the permissions of `like`, if that exists. It is synced when the block ends."""

@@ -41,6 +41,9 @@ class LocalStore:
             raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
         return LocalReader(io.FileIO(path), self.mode)
 
+    def child(self, name: str) -> "LocalStore":
+        return LocalStore(self.path(name), self.mode, durable=self.durable)
+
     @contextmanager
     def create(self, name: str, size: int, *, like: str) -> Iterator[Writer]:
         with self.new_file(name, like) as file:

@@ -17,6 +17,7 @@ from tensorkeep.format.manifest import View
 from tensorkeep.memory import Bytes
 from tensorkeep.strides import Shape
 from tensorkeep.transfer.reads import Read, cut
+from tensorkeep.transfer.shards import Joined
 from tensorkeep.transfer.source import Extent
 
 Convert: TypeAlias = Callable[[NDArray[Any], NDArray[Any]], None]  # like np.copyto: target, then values
@@ -26,6 +27,10 @@ _LARGEST_UNIT = 16
 
 def gather_range(extents: Sequence[Extent], start: int, into: Bytes) -> Iterator[Read]:
     """Read a stored tensor's bytes from `start` on, as they are."""
+    if isinstance(extents[0], Joined):
+        for part in extents[0].range_parts(start, into):
+            yield from gather(*part)
+        return
     stop = start + len(into)
     for index in range(_extent_at(extents, start), len(extents)):
         extent = extents[index]
@@ -41,11 +46,22 @@ def unit_of(view: View) -> int:
     return math.gcd(_LARGEST_UNIT, dtypes.lookup(view.dtype).itemsize, view.offset, *steps)
 
 
+def can_gather(extents: Sequence[Extent], view: View) -> bool:
+    """Whether a view splits by chunks into a few whole rows."""
+    if strides.may_overlap_itself(view.shape, view.strides, dtypes.lookup(view.dtype).itemsize):
+        return False
+    return not isinstance(extents[0], Joined) or extents[0].can_gather(view)
+
+
 def gather(
     extents: Sequence[Extent], view: View, target: NDArray[Any], convert: Convert | None = None
 ) -> Iterator[Read]:
-    """Read a view that does not overlap itself into `target`. To `convert`, its unit must be a whole element."""
+    """Read a view that `can_gather` into `target`. To `convert`, its unit must be a whole element."""
     if not target.nbytes:
+        return
+    if isinstance(extents[0], Joined):
+        for part in extents[0].view_parts(view, target):
+            yield from gather(*part, convert)
         return
     itemsize = dtypes.lookup(view.dtype).itemsize
     unit = unit_of(view)

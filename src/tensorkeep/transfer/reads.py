@@ -8,10 +8,11 @@ import numpy as np
 
 from tensorkeep import memory
 from tensorkeep.errors import CorruptError
-from tensorkeep.format.header import CHUNK_BYTES, DIGEST_BYTES, digest
+from tensorkeep.format.header import CHUNK_BYTES, DIGEST_BYTES, chunk_count, digest
 from tensorkeep.memory import BLOCK, Bytes
 from tensorkeep.stores.base import Reader
 from tensorkeep.transfer import workers
+from tensorkeep.transfer.crc import crc32
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Extent, ReplacedError, Source
 
@@ -73,7 +74,8 @@ def find_damage(source: Source, meter: Meter) -> list[str]:
     found, wanted = [], []
     for stored in range(len(source.manifest.tensors)):
         try:
-            wanted += [read for extent in source.extents(stored) for read in cut(extent, 0, extent.size)]
+            extents = [part for extent in source.extents(stored) for part in extent.parts()]
+            wanted += [read for extent in extents for read in cut(extent, 0, extent.size)]
         except ReplacedError:
             raise
         except CorruptError as damage:
@@ -93,6 +95,7 @@ class _Transfer:
         self._verify = verify
         self._meter = meter
         self._on_damage = on_damage
+        self._crcs: dict[Extent, dict[int, int]] = {}  # of the chunks of extents whose CRC has yet to pass
         self._requests = self._merge(reads)
         sizes = [request.stop - request.start for request in self._requests]
         self._staging = memory.round_up(max(sizes, default=0)) + BLOCK
@@ -100,8 +103,24 @@ class _Transfer:
         meter.expect(sum(sizes))
 
     def run(self, threads: int | None) -> None:
+        self._check_partly_read()
         threads = min(threads or self._useful_threads(), _MOST_STAGED // self._staging, len(self._requests))
         workers.run(self._requests, self._serve, self._served, threads=threads, ahead=_AHEAD * threads)
+        for extent, chunks in self._crcs.items():
+            whole = len(chunks) == chunk_count(extent.size, extent.chunk_size)  # or else it was cut short
+            if whole and extent.crc and not extent.crc.accept(chunks, extent.size, extent.chunk_size):
+                self._on_damage(extent.damaged(0, extent.size))
+
+    def _check_partly_read(self) -> None:
+        """A CRC says nothing about a part, so the first read of one reads the whole."""
+        for extent, chunks in list(self._crcs.items()):
+            assert extent.crc
+            if len(chunks) < chunk_count(extent.size, extent.chunk_size):
+                del self._crcs[extent]
+                with extent.crc.lock:
+                    if extent.crc.chunks is None:
+                        _Transfer(cut(extent, 0, extent.size), True, Meter(), self._on_damage).run(None)
+            chunks.clear()
 
     def _useful_threads(self) -> int:
         """Threads beyond the cores are there to wait for the disk. Copying from the cache, they evict each other."""
@@ -115,7 +134,7 @@ class _Transfer:
     def _needed(self, read: Read) -> tuple[int, int]:
         """The range of its extent that a read must fetch: the whole chunk, if that is to be checked."""
         extent = read.extent
-        if not self._verify or extent.digests is None:
+        if not self._verify or (extent.digests is None and extent.crc is None):
             return read.start, read.stop
         start = read.start - read.start % extent.chunk_size
         return start, min(extent.size, start + extent.chunk_size)
@@ -123,7 +142,10 @@ class _Transfer:
     def _merge(self, reads: Iterable[Read]) -> list[_Request]:
         by_reader: dict[Reader, list[Read]] = {}
         for read in reads:
-            by_reader.setdefault(read.extent.reader, []).append(read)
+            extent = read.extent
+            by_reader.setdefault(extent.reader, []).append(read)
+            if extent.crc and extent.crc.chunks is None and self._verify:
+                self._crcs.setdefault(extent, {})[self._needed(read)[0]] = 0
         requests: list[_Request] = []
         for reader, group in by_reader.items():
             group.sort(key=lambda read: read.extent.offset + read.start)
@@ -185,6 +207,11 @@ class _Transfer:
         if self._verify and extent.digests is not None:
             at = start // extent.chunk_size * DIGEST_BYTES
             if digest(data) != extent.digests[at : at + DIGEST_BYTES]:
+                return extent.damaged(start, stop)
+        elif self._verify and extent.crc:
+            if extent in self._crcs:
+                self._crcs[extent][start] = crc32(data)
+            elif extent.crc.chunks is None or extent.crc.chunks[start] != crc32(data):
                 return extent.damaged(start, stop)
         return None
 

@@ -1,11 +1,13 @@
 """A source: a tree, plus where the bytes of each stored tensor lie. Every format is read as one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkeep.errors import CorruptError, quote, tensor_at
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.stores.base import Reader
+from tensorkeep.transfer.crc import Crc
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +22,11 @@ class Extent:
     digests: bytes | None  # of its chunks, in a format that has them
     start: int = 0
     file: str = ""  # for messages, in a folder
+    crc: Crc | None = None  # in a format that has one for all of it instead
+
+    def parts(self) -> "Iterator[Extent]":
+        """The runs of bytes that it stands for."""
+        yield self
 
     def check_present(self) -> "Extent":
         size = self.reader.size

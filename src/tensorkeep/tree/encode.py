@@ -42,9 +42,10 @@ class Encoded(NamedTuple):
     items: list[Item]  # one for each stored tensor
 
 
-def encode(state: Any) -> Encoded:
+def encode(state: Any, *, as_objects: bool = False) -> Encoded:
+    """With `as_objects`, a stateful object is stored itself, as pickle would, and not as its state dict."""
     encoder = _Encoder()
-    (root,) = trampoline.run(encoder.visit([state], 0, plain=True))
+    (root,) = trampoline.run(encoder.visit([state], 0, plain=not as_objects))
     encoder.refuse_failures(root)
     encoded = encoder.finish(root)
     try:

@@ -84,10 +84,10 @@ class Loading:
         dtype = dtypes.lookup(view.dtype)
         convert = caster(dtype, cast, extents[0].path) if cast else None
         straddles = convert and gather.unit_of(view) != dtype.itemsize
-        if not straddles and not strides.may_overlap_itself(view.shape, view.strides, dtype.itemsize):
+        if not straddles and gather.can_gather(extents, view):
             self._reads += gather.gather(extents, view, target, convert)
             return
-        # It does not split by chunks into a few whole rows, so all that it reaches is read first.
+        # All that it reaches is read first.
         low, high = _bounds(view)
         with self._allocating():
             data = np.empty(high - low, np.uint8)
