@@ -6,16 +6,19 @@ content is not its format's. Once the content is its format's, any fault in it i
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from tensorkeep.errors import FormatError
+from tensorkeep.format import strangers
 from tensorkeep.stores.base import Store
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.source import Source
 
 # The modules of each format, in the order in which they are asked. Formats with no magic come last.
 _MODULES = {
-    "safetensors": ("safetensors", "sharded"),
+    "safetensors": ("safetensors",),
     "torch": ("torch_file",),
     "npy": ("npy",),
     "npz": ("npz",),
@@ -26,6 +29,7 @@ _MODULES = {
     "easydel": ("easydel",),
 }
 FORMATS = tuple(_MODULES)
+_SHARDED = (None, "safetensors", "torch")  # the formats that an index or a model's folder can stand for
 
 
 class Offer(NamedTuple):
@@ -36,12 +40,43 @@ class Offer(NamedTuple):
     beside: Callable[[], tuple[Store, str] | None]  # its folder and its name in that; None for a stream
 
 
-def open_file(offer: Offer, format: str | None = None) -> Source | None:
-    return _ask("open_file", format, offer)
+Opener: TypeAlias = Callable[[Offer], Source]
 
 
-def open_folder(name: str, store: Store, format: str | None = None) -> Source | None:
-    return _ask("open_folder", format, name, store)
+def _not_ours(offer: Offer) -> Source:
+    raise FormatError("this is a tensorkeep file. Give its own path.")
+
+
+def open_file(offer: Offer, format: str | None = None, open_ours: Opener = _not_ours) -> Source | None:
+    """`open_ours` reads a shard that is a tensorkeep file, which only the layer above can."""
+    source = _ask("open_file", format, offer)
+    if source or format not in _SHARDED:
+        return source
+    from tensorkeep.foreign import sharded
+
+    return sharded.open_index(offer, partial(_open_member, format, open_ours, shard=True))
+
+
+def open_folder(name: str, store: Store, format: str | None = None, open_ours: Opener = _not_ours) -> Source | None:
+    source = _ask("open_folder", format, name, store)
+    if source or format not in _SHARDED:
+        return source
+    from tensorkeep.foreign import model_folder
+
+    opener = partial(_open_member, format, open_ours)
+    return model_folder.open_folder(name, store, format, partial(opener, shard=False), partial(opener, shard=True))
+
+
+def _open_member(format: str | None, open_ours: Opener, offer: Offer, *, shard: bool) -> Source:
+    """A shard is never an index, which could name itself."""
+    if format != "safetensors" and offer.prefix.is_ours():
+        return open_ours(offer)
+    source = _ask("open_file", format, offer) if shard else open_file(offer, format, open_ours)
+    if source is None and format:
+        raise FormatError(f"this is not a {format} file. Leave format= out to have it told by its content.")
+    if source is None:
+        raise strangers.explain(bytes(offer.prefix.first(strangers.LOOK_BYTES)))
+    return source
 
 
 def _ask(question: str, format: str | None, *args: Any) -> Source | None:

@@ -1,0 +1,82 @@
+"""Finds the weights in a model's folder, or in its folder of a Hugging Face cache. It never guesses between two."""
+
+import re
+
+from tensorkeep.errors import CorruptError, FormatError, quote
+from tensorkeep.foreign import Opener, members, sharded
+from tensorkeep.stores.base import Store
+from tensorkeep.transfer.source import Source
+
+# The names that transformers, diffusers and peft look for, in the order that they prefer.
+_USUAL = [
+    name + index
+    for name in (
+        *("model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.safetensors"),
+        *("diffusion_pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin", "flax_model.msgpack"),
+    )
+    for index in ("", ".index.json")
+]
+# Failing those, the one file of the first of these kinds that the folder has.
+_KINDS = (
+    r".*\.index(\.\w+)?\.json",
+    r".*\.safetensors",
+    # Without what a trainer keeps beside the weights.
+    r"(?!training_args|optimizer|scheduler|scaler|rng_state).*\.(bin|pt|pth|ckpt|msgpack|tensors|npz|tk)",
+)
+_ENDINGS = {"safetensors": r"\.safetensors", "torch": r"\.(bin|pt|pth|ckpt)"}
+_NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})(\..*)")
+_MOST_LISTED = 10
+
+
+def open_folder(name: str, store: Store, format: str | None, open_weights: Opener, open_shard: Opener) -> Source | None:
+    if {"snapshots", "blobs"} <= set(store.names()) or {"snapshots", "refs"} <= set(store.names()):
+        store = _snapshot(store)
+    # Names with a dot in front are drafts, or what macOS adds to a copy.
+    names = [file for file in members.listing(store) if not file.startswith(".")]
+    files = _candidates([file for file in names if re.search(_ENDINGS.get(format or "", ""), file.lower())])
+    if not files:
+        return None
+    numbered = [match for file in files if (match := _NUMBERED.fullmatch(file))]
+    if len(numbered) == len(files) and len({match.group(1, 3, 4) for match in numbered}) == 1:
+        if len(files) != int(numbered[0][3]):
+            raise CorruptError(
+                f"this folder has {len(files)} of a model's {int(numbered[0][3])} shards, and no index. "
+                "Copy or download the whole folder again."
+            )
+        try:
+            first = store.open(files[0])
+        except members.ABSENT:
+            raise CorruptError(f"shard {quote(files[0])} is missing. Download the whole folder again.") from None
+        return sharded.join(name, first, store, files, {}, open_shard)
+    if len(files) > 1:
+        raise FormatError(f"this folder has several sets of weights: {_listed(files)}. Give the path of one.")
+    try:
+        return sharded.open_member(name, store, files[0], open_weights)
+    except (CorruptError, FormatError) as error:
+        raise type(error)(f"in {quote(files[0])}, {error}") from None
+
+
+def _candidates(names: list[str]) -> list[str]:
+    for pattern in (*map(re.escape, _USUAL), *_KINDS):
+        if found := [file for file in names if re.fullmatch(pattern, file, re.IGNORECASE)]:
+            return found
+    return []
+
+
+def _snapshot(cache: Store) -> Store:
+    snapshots = cache.child("snapshots")
+    revisions = [revision for revision in members.listing(snapshots) if not revision.startswith(".")]
+    if "main" in members.listing(cache.child("refs")):
+        main = members.read(cache.child("refs"), "main").decode("utf-8-sig", "replace").strip()
+        if main not in revisions:
+            raise CorruptError(f"refs/main names the snapshot {quote(main)}, which is missing. Download it again.")
+        return snapshots.child(main)
+    if len(revisions) != 1:
+        raise FormatError(
+            f"this cache folder has no refs/main, and {len(revisions)} snapshots. Give the path of one under snapshots/."
+        )
+    return snapshots.child(revisions[0])
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join([*map(quote, names[:_MOST_LISTED]), *["..."] * (len(names) > _MOST_LISTED)])

@@ -1,0 +1,156 @@
+"""A model in several files, as one dict. Each shard is read as its own format, with whatever checksums that has.
+
+A shard that is missing or unreadable costs only its own tensors: reading one of those, or everything, is an error.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, NoReturn
+
+from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
+from tensorkeep.foreign import Offer, Opener, members
+from tensorkeep.foreign.assembly import Assembled, Grafted, Located
+from tensorkeep.format import limits
+from tensorkeep.format.manifest import MAPPINGS, Composite
+from tensorkeep.stores.base import Reader, Store
+from tensorkeep.stores.reopening import MOST_HELD_OPEN, Reopening
+from tensorkeep.transfer.prefix import Prefix
+from tensorkeep.transfer.source import Extent, Source
+
+# Whatever its encoding, a JSON object begins so once the zero bytes are gone.
+_OBJECT = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\{\s*("|$)|$)')
+_LOOK_BYTES = 32
+
+
+def open_index(offer: Offer, open_shard: Opener) -> Source | None:
+    start = bytes(offer.prefix.first(_LOOK_BYTES)).replace(b"\0", b"")
+    if not start or not _OBJECT.match(start) or (offer.prefix.reader.size or 0) > limits.HEADER_BYTES:
+        return None
+    text = members.whole(offer.prefix, offer.name)
+    if b'"weight_map"' not in text.replace(b"\0", b""):
+        return None
+    beside = offer.beside()
+    if beside is None:
+        raise FormatError("this is only the index of a sharded model. Give its path, or that of its folder.")
+    store, file = beside
+    match members.parse_json(text, file):
+        case {"weight_map": dict(homes)} if homes and all(type(home) is str for home in homes.values()):
+            paths = {home: "/".join(members.inside(home)) for home in set(homes.values())}
+            homes = {key: paths[home] for key, home in homes.items()}
+            return join(offer.name, offer.prefix.reader, store, dict.fromkeys(homes.values()), homes, open_shard)
+    raise CorruptError(f"the weight_map of {quote(file)} does not give a file for each tensor. Use another copy of it.")
+
+
+def join(
+    name: str, index: Reader, store: Store, files: Iterable[str], homes: Mapping[str, str], open_shard: Opener
+) -> Source:
+    """`homes` says which file has a key. Keys that it lacks come last, since transformers loads them too."""
+    with ExitStack() as opened:
+        model = opened.enter_context(closing(_Sharded(name, index)))
+        found = {file: model.add(store, file, open_shard) for file in files}
+        tree: dict[str, Any] = {}
+        for key, file in homes.items():
+            tree[key] = found[file].get(key) or model.lose(key, file)
+        for file, values in found.items():
+            for key in (key for key in values if key not in homes):
+                if tree.setdefault(key, values[key]) != values[key]:
+                    raise CorruptError(
+                        f"{tensor_at(key)} is in {quote(file)} and in another shard, and no index says which counts."
+                    )
+        model.describe()
+        model.plant(tree)
+        opened.pop_all()
+        return model
+
+
+def open_member(name: str, store: Store, file: str, opener: Opener, *, hold: bool = True) -> Source:
+    """One file of a folder, by a name that has been checked."""
+    *folders, last = file.split("/")
+    for folder in folders:
+        store = store.child(folder)
+    try:
+        reader = store.open(last) if hold else Reopening(partial(store.open, last))
+    except members.ABSENT:
+        # An index from a system that ignores case.
+        twins = [other for other in members.listing(store) if other.lower() == last.lower()]
+        if len(twins) == 1 and twins != [last]:
+            return open_member(name, store, twins[0], opener, hold=hold)
+        raise CorruptError("it is missing. Copy or download the whole folder again.") from None
+    with ExitStack() as opened:
+        opened.enter_context(closing(reader))
+        source = opener(Offer(name, Prefix(reader), lambda: (store, last)))
+        opened.pop_all()
+        return source
+
+
+class _Sharded(Assembled):
+    def __init__(self, name: str, index: Reader) -> None:
+        super().__init__("safetensors", name, index, index.size or 0)
+        self._shards: dict[str, Source] = {}
+        self._faults: dict[str, str] = {}
+        self._lost: list[Callable[[], NoReturn]] = []
+
+    def add(self, store: Store, file: str, open_shard: Opener) -> dict[str, Grafted]:
+        try:
+            shard = open_member(self.name, store, file, open_shard, hold=len(self._shards) < MOST_HELD_OPEN)
+        except (CorruptError, FormatError) as error:
+            self._faults[file] = str(error)
+            return {}
+        self.held.callback(shard.close)
+        nodes = shard.manifest.nodes
+        root = nodes[shard.manifest.root]
+        if (
+            type(root) is not Composite
+            or root.kind not in MAPPINGS
+            or any(type(nodes[k]) is not str for k in root.keys)
+        ):
+            self._faults[file] = "it does not hold a dict of named tensors."
+            return {}
+        self._shards[file] = shard
+        shift = self.graft(shard.manifest, partial(_extents, file, shard))
+        return {str(nodes[key]): Grafted(value + shift) for key, value in zip(root.keys, root.values, strict=True)}
+
+    def lose(self, key: str, file: str) -> Located:
+        """Stands for a tensor of which only the name is known."""
+
+        def refuse(path: str = "") -> NoReturn:
+            fault = self._faults.get(file, "it has no such tensor, though the index says so.")
+            raise CorruptError(f"{tensor_at(key)} is lost with shard {quote(file)}: {fault}")
+
+        self._lost.append(refuse)
+        return Located("uint8", (0,), refuse)
+
+    def describe(self) -> None:
+        shards = list(self._shards.values())
+        if not shards:
+            self.check_length()
+        self.has_checksums = all(shard.has_checksums for shard in shards)
+        self.format = "torch" if all(shard.format == "torch" for shard in shards) else "safetensors"
+        self.metadata = {
+            key: value
+            for key, value in shards[0].metadata.items()
+            if all(shard.metadata.get(key) == value for shard in shards)
+        }
+
+    def check_length(self) -> None:
+        for refuse in self._lost:
+            refuse()
+        for file, fault in self._faults.items():
+            raise CorruptError(f"shard {quote(file)} cannot be read: {fault}")
+        for file, shard in self._shards.items():
+            try:
+                shard.check_length()
+            except CorruptError as error:
+                raise CorruptError(f"in shard {quote(file)}, {error}") from None
+
+
+def _extents(file: str, shard: Source, stored: int) -> list[Extent]:
+    try:
+        extents = shard.extents(stored)
+    except CorruptError as error:
+        raise CorruptError(f"in shard {quote(file)}, {error}") from None
+    for extent in extents:
+        extent.file = file
+    return extents
