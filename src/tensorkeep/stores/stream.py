@@ -5,6 +5,7 @@ import io
 import os
 import stat
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,12 @@ class _ForwardReader(_StreamReader):
             self._pass_over(offset, hold=False)
             return self._advance(into) if self.size is None else 0
 
+    def hold(self, first: Callable[[int], memoryview]) -> None:
+        if not self._hold:
+            self._held = bytearray(first(self._position))
+            self._hold = True
+            assert len(self._held) == self._position, "a pipe was read past its prefix"
+
     def finish(self, end: int) -> None:
         if not getattr(self._file, "closed", False):
             self._pass_over(end, hold=False)
@@ -153,3 +160,9 @@ def stream_reader(file: Any, *, hold: bool) -> Reader:
 def pipe_reader(path: str, *, hold: bool) -> Reader:
     """For a path that is no regular file, such as a named pipe or /dev/stdin."""
     return _ForwardReader(io.FileIO(path), hold=hold, owned=True)
+
+
+def hold(reader: Reader, first: Callable[[int], memoryview]) -> None:
+    """Let a reader be read in any order from now on. `first` gives back the bytes that a pipe has already passed."""
+    if isinstance(reader, _ForwardReader):
+        reader.hold(first)
