@@ -1,5 +1,6 @@
 """Makes a source of what a parser found: plain Python containers and values, with `Located` for what stays on disk."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tensorkeep.errors import CorruptError, place
+from tensorkeep import dtypes
+from tensorkeep.errors import CorruptError, FormatError, place, quote
 from tensorkeep.format import limits, paths, scalars
 from tensorkeep.format.check import check
 from tensorkeep.format.forms import Form
@@ -117,6 +119,13 @@ class Assembled(Source):
 def run_of(reader: Reader, offset: int, size: int) -> Callable[[str], list[Extent]]:
     """Locates one run of bytes that has no checksum."""
     return lambda path: [Extent(path, reader, offset, size, CHUNK_BYTES, None).check_present()]
+
+
+def numpy_scalar(dtype: dtypes.DType, data: bytes) -> Form:
+    found = dtypes.to_numpy(dtype)
+    if found is None:
+        raise FormatError(f"a scalar has the dtype {quote(dtype.name)}, which the installed NumPy lacks.")
+    return Form("numpy.scalar", (Form("numpy.dtype", (json.dumps(dtypes.describe(found)),)), data))
 
 
 def nest(leaves: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, Any]:

@@ -7,12 +7,26 @@ from typing import Any
 
 from tensorkeep.errors import CorruptError, LimitError, quote
 from tensorkeep.format import limits
-from tensorkeep.stores.base import Store
+from tensorkeep.memory import Bytes
+from tensorkeep.stores.base import Reader, Store
 from tensorkeep.transfer.prefix import Prefix
 
-# What `Store.open` raises for a name that is no file's. Windows and macOS refuse a folder in the same way.
+# What a store raises for a name that is not a file's, or not a folder's.
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _LONGEST_NAME, _LONGEST_PATH = 255, 1024
+
+
+class NoFile(Reader):
+    """Stands for the index of a folder whose source holds none open."""
+
+    size = 0
+    parallel = True
+
+    def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
+        return 0
+
+    def close(self) -> None:
+        """Nothing is open."""
 
 
 def inside(name: str) -> list[str]:

@@ -43,11 +43,7 @@ def open_folder(name: str, store: Store, format: str | None, open_weights: Opene
                 f"this folder has {len(files)} of a model's {int(numbered[0][3])} shards, and no index. "
                 "Copy or download the whole folder again."
             )
-        try:
-            first = store.open(files[0])
-        except members.ABSENT:
-            raise CorruptError(f"shard {quote(files[0])} is missing. Download the whole folder again.") from None
-        return sharded.join(name, first, store, files, {}, open_shard)
+        return sharded.join(name, members.NoFile(), store, files, {}, open_shard)
     if len(files) > 1:
         raise FormatError(f"this folder has several sets of weights: {_listed(files)}. Give the path of one.")
     try:
@@ -73,7 +69,7 @@ def _snapshot(cache: Store) -> Store:
         return snapshots.child(main)
     if len(revisions) != 1:
         raise FormatError(
-            f"this cache folder has no refs/main, and {len(revisions)} snapshots. Give the path of one under snapshots/."
+            f"this cache folder has no refs/main, and {len(revisions)} snapshots. Give the path of a snapshot."
         )
     return snapshots.child(revisions[0])
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensorkeep.format import container, header, limits
+from tensorkeep.stores import stream
 from tensorkeep.stores.base import Reader
 
 
@@ -21,6 +22,11 @@ class Prefix:
             grown[:known] = self._data
             self._data = grown[: known + self.reader.read(known, grown[known:])]
         return self._data.data[:size]
+
+    def any_order(self) -> Reader:
+        """The reader, for a format that goes back. A pipe then keeps in memory what it passes."""
+        stream.hold(self.reader, self.first)
+        return self.reader
 
     def declared_length(self) -> int:
         return int.from_bytes(self.first(container.LENGTH_BYTES), "little")

@@ -1,0 +1,46 @@
+"""The streams of EasyDeL and EasyLM: pairs of a leaf's keys and its flax bytes, up to the end of the file.
+
+There is no index, end mark or checksum, so a stream that was cut exactly between two pairs looks whole.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensorkeep.errors import CorruptError
+from tensorkeep.foreign import Offer
+from tensorkeep.foreign.assembly import Assembled, nest
+from tensorkeep.foreign.cursor import Cursor
+from tensorkeep.foreign.msgpack import Unpacker
+from tensorkeep.transfer.source import Source
+
+
+def open_file(offer: Offer) -> Source | None:
+    if offer.prefix.first(1) != b"\x92":
+        return None
+    reader = offer.prefix.any_order()
+    try:
+        keys, _ = _pair(Unpacker(Cursor(reader)))
+    except CorruptError:
+        return None
+    if not keys or type(keys[0]) is not str:
+        return None
+    cursor = Cursor(reader)
+    tree = nest(_leaves(Unpacker(cursor)))
+    return Assembled("easydel", offer.name, reader, cursor.position).plant(tree)
+
+
+def _pair(unpacker: Unpacker) -> tuple[list[Any], int]:
+    """The keys, and where the leaf ends."""
+    if unpacker.head() == ("list", 2):
+        keys, (kind, size) = unpacker.keys(), unpacker.head()
+        if kind == "bytes":
+            return keys, unpacker.cursor.position + size
+    raise unpacker.malformed("no pair of keys and bytes where one belongs")
+
+
+def _leaves(unpacker: Unpacker) -> Iterator[tuple[list[Any], Any]]:
+    while not unpacker.cursor.at_end():
+        keys, end = _pair(unpacker)
+        yield keys, unpacker.value()
+        if unpacker.cursor.position != end:
+            raise unpacker.malformed("a value does not fill its length")

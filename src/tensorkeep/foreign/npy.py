@@ -1,0 +1,147 @@
+"""NumPy's .npy: a header that is a Python literal, and then the array's bytes or, for objects, a pickle."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkeep import dtypes, strides
+from tensorkeep.errors import CorruptError, FormatError, LimitError
+from tensorkeep.foreign import Offer
+from tensorkeep.foreign.assembly import Assembled, Located, run_of
+from tensorkeep.foreign.cursor import cut_short
+from tensorkeep.format.check import check_shape
+from tensorkeep.format.header import CHUNK_BYTES
+from tensorkeep.format.manifest import View
+from tensorkeep.memory import Bytes
+from tensorkeep.stores.base import Reader
+from tensorkeep.transfer import reads
+from tensorkeep.transfer.source import Extent, Source
+
+MAGIC = b"\x93NUMPY"
+# By version: the width of the header's length, and the header's encoding.
+_VERSIONS = {b"\1\0": (2, "latin-1"), b"\2\0": (4, "latin-1"), b"\3\0": (4, "utf-8")}
+_LONGEST_HEADER = 1 << 20
+_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""", re.DOTALL)  # Python 2 wrote 3L
+
+
+class Header(NamedTuple):
+    size: int  # where the data begins
+    dtype: "np.dtype[Any]"
+    shape: strides.Shape
+    fortran: bool
+
+    @property
+    def end(self) -> int:
+        return self.size + math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def big_endian(self) -> bool:
+        """Whether it holds plain numbers, which we hand out in the other order. Records and text keep their bytes."""
+        return self.dtype.byteorder == ">" and self.dtype.kind in "iufc" and self.dtype.char not in "gG"
+
+
+def open_file(offer: Offer) -> Source | None:
+    if offer.prefix.first(len(MAGIC)) != MAGIC:
+        return None
+    header = parse_header(lambda size: bytes(offer.prefix.first(size)))
+    if header.dtype.hasobject:
+        from tensorkeep.foreign import pickles
+
+        reader, table = offer.prefix.any_order(), pickles.Table()
+        value, end = table.parse(reader, header.size)
+        return pickles.TableSource(offer.name, reader, end, "npy", False, table, value)
+    reader = offer.prefix.any_order() if header.big_endian else offer.prefix.reader
+    array = located(header, run_of(reader, header.size, header.end - header.size))
+    return Assembled("npy", offer.name, reader, header.end).plant(array)
+
+
+def parse_header(first: Callable[[int], bytes]) -> Header:
+    start = first(12)
+    if len(start) < 12:
+        raise cut_short()
+    if start[6:8] not in _VERSIONS:
+        raise FormatError(f"this is version {start[6]}.{start[7]} of .npy, which this release does not read.")
+    width, encoding = _VERSIONS[start[6:8]]
+    size = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
+    if size > _LONGEST_HEADER:
+        raise LimitError(f"an .npy header claims {size:,} bytes, and the limit is {_LONGEST_HEADER:,}.")
+    if len(raw := first(size)) < size:
+        raise cut_short()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of odd escapes
+            fields = ast.literal_eval(_LONG.sub(r"\1", raw[8 + width :].decode(encoding)))
+        match fields:
+            case {"descr": descr, "fortran_order": bool(fortran), "shape": tuple(shape)} if all(
+                type(length) is int and length >= 0 for length in shape
+            ):
+                _check_types(descr)
+                return Header(size, np.lib.format.descr_to_dtype(descr), shape, fortran)
+    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):  # the last is the parser's
+        pass
+    raise _malformed()
+
+
+def located(header: Header, locate: Callable[[str], list[Extent]]) -> Located:
+    try:
+        dtype = dtypes.from_numpy(header.dtype.newbyteorder("<") if header.big_endian else header.dtype)
+    except ValueError:
+        raise _malformed() from None
+    check_shape(dtype.name, header.shape)
+    array = Located(dtype.name, header.shape, locate, big_endian=header.big_endian)
+    if header.fortran and len(header.shape) > 1 and header.end > header.size:
+        array.view = View(dtype.name, header.shape, strides.c_strides(header.shape[::-1], dtype.itemsize)[::-1])
+    if header.big_endian:
+        unit = dtype.itemsize // (2 if header.dtype.kind == "c" else 1)
+        array.locate = cache(lambda path: [_swapped(extent, unit) for extent in locate(path)])
+    return array
+
+
+def _check_types(descr: Any) -> None:
+    """NumPy's own parser of dtypes sees checked text only."""
+    if type(descr) is str:
+        dtypes.rebuild(descr)
+    elif type(descr) is list and all(type(field) is tuple and len(field) in (2, 3) for field in descr):
+        for field in descr:
+            _check_types(field[1])
+    elif type(descr) is tuple and len(descr) == 2 and type(descr[1]) in (int, tuple):
+        _check_types(descr[0])
+    else:
+        raise ValueError("not a dtype")
+
+
+def _malformed() -> CorruptError:
+    return CorruptError("the .npy header is malformed. Use another copy of the file.")
+
+
+def _swapped(extent: Extent, unit: int) -> Extent:
+    if extent.crc:  # it is of the bytes as they lie, which no later read will see
+        reads.execute(reads.cut(extent, 0, extent.size))
+    return Extent(extent.path, _Swapped(extent, unit), 0, extent.size, CHUNK_BYTES, None)
+
+
+class _Swapped(Reader):
+    """An extent's numbers, little-endian."""
+
+    def __init__(self, extent: Extent, unit: int) -> None:
+        self.size, self.parallel = extent.size, extent.reader.parallel
+        self._extent, self._unit = extent, unit
+
+    def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
+        extent, unit = self._extent, self._unit
+        lead = offset % unit
+        data = np.empty(-(-(lead + len(into)) // unit) * unit, np.uint8)
+        count = extent.reader.read(extent.offset + offset - lead, data)
+        data.view(f"u{unit}").byteswap(inplace=True)
+        data = data[lead : count - count % unit][: len(into)]
+        into[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        """The file is its source's to close."""

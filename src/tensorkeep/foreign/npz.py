@@ -1,0 +1,46 @@
+"""NumPy's .npz: a zip of .npy files, as a dict. The zip's CRCs are checked."""
+
+from functools import cache, partial
+from typing import Any
+
+from tensorkeep.errors import CorruptError, FormatError, quote
+from tensorkeep.foreign import Offer, npy, zips
+from tensorkeep.foreign.assembly import Assembled, Grafted, Located
+from tensorkeep.transfer.source import Extent, Source
+
+
+def open_file(offer: Offer) -> Source | None:
+    archive = zips.open_archive(offer.prefix)
+    if archive is None or (archive.members and not any(name.endswith(".npy") for name in archive.members)):
+        return None
+    source = Assembled("npz", offer.name, archive.reader, archive.end)
+    source.has_checksums = True
+    tree = {}
+    for name in (name for name in archive.members if not name.endswith("/")):
+        # An array gives way to another member that has its short name, as in NumPy.
+        key = name if name.removesuffix(".npy") in archive.members else name.removesuffix(".npy")
+        try:
+            tree[key] = _member(source, archive, name)
+        except (CorruptError, FormatError) as error:
+            raise type(error)(f"in {quote(name)}, {error}") from None
+    return source.plant(tree)
+
+
+def _member(source: Assembled, archive: zips.Archive, name: str) -> Any:
+    def locate(skip: int, path: str) -> list[Extent]:
+        return [archive.extent(name, path, skip=skip)]
+
+    size = archive.members[name].size
+    if archive.head(name, len(npy.MAGIC)) != npy.MAGIC:
+        return Located("uint8", (size,), cache(partial(locate, 0)), blob="bytes")
+    header = npy.parse_header(partial(archive.head, name))
+    if header.dtype.hasobject:
+        from tensorkeep.foreign import pickles
+
+        table = pickles.Table()
+        value = table.parse_extent(*locate(header.size, name))
+        objects = pickles.TableSource(source.name, archive.reader, archive.end, "npz", True, table, value)
+        return Grafted(source.graft(objects.manifest, objects.extents) + objects.manifest.root)
+    if header.end != size:
+        raise CorruptError("the array's shape does not match its size. Use another copy of the file.")
+    return npy.located(header, cache(partial(locate, header.size)))
