@@ -5,10 +5,11 @@ import io
 import pickle
 import shutil
 import tarfile
+import zipfile
 
 import numpy as np
+import onnx
 import pytest
-import torch
 
 import tensorkeep as tk
 
@@ -146,8 +147,9 @@ def tar_of(data):
     return packed.getvalue()
 
 
-def written_by(save):
-    save(buffer := io.BytesIO())
+def zip_of(name, text):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(name, text)
     return buffer.getvalue()
 
 
@@ -164,8 +166,13 @@ WRONG_FILES = [
     (gzip.compress(dumps(STATE), mtime=0), "a gzip archive"),
     (tar_of(dumps(STATE)), "a tar archive"),
     (tar_of(dumps(np.ones(5))).replace(b"a\0", b"\x7f\0", 1), "a tar archive"),
-    (written_by(lambda file: torch.save(1, file)), "a torch.save file"),
-    (written_by(lambda file: np.savez(file, a=1)), "a NumPy .npz file"),
+    (zip_of("notes.txt", "x"), "a zip archive"),
+    (zip_of("metadata.json", '{"keras_version": "3.0.0"}'), "a Keras archive"),
+    (b"GGUF\3\0\0\0" + bytes(16), "a GGUF file"),
+    (b"\x89HDF\r\n\x1a\n" + bytes(11), "an HDF5 file"),
+    (b"\x1c\0\0\0TFL3" + bytes(16), "a TensorFlow Lite model"),
+    (onnx.helper.make_model(onnx.GraphProto(), producer_name="pytorch").SerializeToString(), "an ONNX model"),
+    (b'{\n  "architectures": ["GPT2"]\n}', "a JSON document"),
     (b"step,loss\n1,0.5\n\x1b[2J", r"It begins with b'step,loss\n1,0.5\n\x1b[2J'"),
 ]
 

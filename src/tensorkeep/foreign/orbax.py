@@ -1,6 +1,7 @@
 """An Orbax checkpoint: one pytree, or a dict of the items of a composite one. It has no checksums over its arrays."""
 
 import json
+import os
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
@@ -101,6 +102,7 @@ class _Folder:
     def __init__(self, name: str, store: Store) -> None:
         self._name, self._store = name, store
         self._cache = zarr.Cache()
+        self._entered: set[str] = set()
 
     def read(self) -> Source:
         store = self._store
@@ -126,6 +128,9 @@ class _Folder:
 
     def _item(self, store: Store, depth: int) -> Any:
         """What an unknown handler wrote arrives as the bytes of its files."""
+        if (path := os.path.realpath(store.folder)) in self._entered:
+            raise CorruptError(f"links lead twice to the folder {quote(os.path.basename(path))}.")
+        self._entered.add(path)
         if _is_tree(store) or {"_sharding", "array_metadatas", "ocdbt.process_0"} & {*store.names()}:
             return _Pytree(store, self._cache).read()
         names = _contents(store)

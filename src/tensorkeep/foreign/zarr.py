@@ -30,7 +30,6 @@ from tensorkeep.transfer.source import Extent
 _BEST_RATIO = 1 << 15  # of zstd, on zeros
 _SPARE_BYTES = 8 << 10  # as if on disk: older writers leave out chunks of zeros
 _CACHED_BYTES = 256 << 20
-_DEEPEST_FOLDER = 32
 _SYSTEM_FAULTS = {"PERMISSION_DENIED": errno.EACCES, "RESOURCE_EXHAUSTED": errno.ENOMEM, "UNAVAILABLE": errno.EIO}
 
 
@@ -69,7 +68,7 @@ class Arrays:
         """If `complete`, the writer stored every chunk, even one of zeros."""
         self._store, self._cache = store, cache
         self._ocdbt, self._zarr3, self._complete = ocdbt, zarr3, complete
-        self._sizes = _file_sizes(store, _DEEPEST_FOLDER)
+        self._sizes = _file_sizes(store)
         self._credit = _SPARE_BYTES
 
     @cached_property
@@ -195,17 +194,16 @@ def _translated(name: str) -> Iterator[None]:
         raise CorruptError(f"{tensor_at(name)} is missing or damaged ({quote(reason)}).") from None
 
 
-def _file_sizes(store: Store, depth: int) -> Iterator[int]:
-    """Level by level, and no further than the caller needs. Links are followed, so the depth is bounded."""
-    level = [store]
-    for _ in range(depth):
-        folders, level = level, []
-        for folder in folders:
-            for name in members.listing(folder):
-                try:
-                    with closing(folder.open(name)) as reader:
-                        size = reader.size or 0
-                except members.ABSENT:
-                    level.append(folder.child(name))
-                    size = 1  # so that even a loop of links comes to an end
+def _file_sizes(store: Store) -> Iterator[int]:
+    """Level by level, and no further than the caller needs. A link to a folder is not followed."""
+    folders = [store]
+    for folder in folders:
+        for name in members.listing(folder):
+            try:
+                with closing(folder.open(name)) as reader:
+                    size = reader.size or 0
+            except members.ABSENT:
+                if not os.path.islink((child := folder.child(name)).folder):
+                    folders.append(child)
+            else:
                 yield size
