@@ -19,7 +19,6 @@ ARRAYS = {
     "big": GRID.astype(">f8"),
     "big_fortran": np.asfortranarray(GRID * (1 + 2j)).astype(">c8"),
     "records": np.array([(1, (2.5, 3), "é")] * 3, [("a", ">i2"), (("title", "b"), "f4", (2,)), ("名", "U2")]),
-    "padded": np.zeros(3, np.dtype([("a", "u1"), ("b", [("c", "f8")])], align=True)),
     "text": np.array(["ab", "c"], ">U2"),
     "dates": np.array(["2020-01-01", "NaT"], "M8[D]"),
     "scalar": np.array(True),
@@ -55,7 +54,7 @@ def test_an_npz_file_reads_as_in_numpy(path, save):
 
 def test_arrays_of_several_chunks_slice_cast_and_change_framework(path):
     wide = np.arange(3 << 19, dtype="f4").reshape(-1, 3 << 7)
-    arrays = {"plain": wide, "big": wide.astype(">f4"), "fortran": wide.T}
+    arrays = {"plain": wide, "big": wide.astype(">f4"), "fortran": wide.copy().T}
     path.write_bytes(written(np.savez_compressed, **arrays))
     assert_reads(arrays, path, "npz", checksums=True)
     for name, tensor in tk.load(path, framework="torch", dtype="float64").items():
@@ -63,6 +62,12 @@ def test_arrays_of_several_chunks_slice_cast_and_change_framework(path):
     file = Counting(written(np.save, arrays["big"]))
     assert_same(arrays["big"][7], tk.open(file).tree[7])
     assert file.total < 4096
+
+
+def test_padded_records_keep_their_layout():
+    data = written(np.save, np.ones(3, np.dtype([("a", "u1"), ("b", [("c", "f8")])], align=True)))
+    stock, loaded = np.load(io.BytesIO(data)), tk.load(io.BytesIO(data))
+    assert (loaded.dtype, loaded.tolist()) == (stock.dtype, stock.tolist())
 
 
 def test_a_header_from_python_2_is_read():

@@ -46,7 +46,7 @@ def test_version_4_has_meta_tensors_and_version_5_long_axes(path):
         tk.verify(path)
 
 
-@pytest.mark.parametrize("state", [PLAIN, {"meta": torch.empty(1, device="meta"), "w": GRID}], ids=["v3", "v4"])
+@pytest.mark.parametrize("state", [NESTED, {"meta": torch.empty(1, device="meta"), "w": GRID}], ids=["v3", "v4"])
 def test_an_encrypted_file_is_refused_by_name(path, state):
     write(path, state, encryption=EncryptionParams.random())
     with pytest.raises(tk.FormatError, match="an encrypted tensorizer file"):

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from tensorkeep.errors import CorruptError
+from tensorkeep.format import limits
 from tensorkeep.stores.base import Reader
 
 _WINDOW = 16 << 10  # covers the names between two tensors in one request
@@ -49,6 +50,12 @@ class Cursor:
     def _read(self, offset: int, size: int) -> bytes:
         data = np.empty(size, np.uint8)
         return data[: self.reader.read(offset, data)].tobytes()
+
+
+def fetch(reader: Reader, end: int) -> None:
+    """Take a pipe's bytes up to `end`, so that a size which it only claims is refused as a file's would be."""
+    if reader.size is None:
+        reader.read(min(end, limits.SIZE) - 1, np.empty(1, np.uint8))
 
 
 def cut_short() -> CorruptError:

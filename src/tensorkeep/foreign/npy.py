@@ -14,7 +14,7 @@ from tensorkeep import dtypes, strides
 from tensorkeep.errors import CorruptError, FormatError, LimitError
 from tensorkeep.foreign import Offer
 from tensorkeep.foreign.assembly import Assembled, Located, run_of
-from tensorkeep.foreign.cursor import cut_short
+from tensorkeep.foreign.cursor import cut_short, fetch
 from tensorkeep.format.check import check_shape
 from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.format.manifest import View
@@ -50,14 +50,15 @@ def open_file(offer: Offer) -> Source | None:
     if offer.prefix.first(len(MAGIC)) != MAGIC:
         return None
     header = parse_header(lambda size: bytes(offer.prefix.first(size)))
+    reader = offer.prefix.any_order()
     if header.dtype.hasobject:
         from tensorkeep.foreign import pickles
 
-        reader, table = offer.prefix.any_order(), pickles.Table()
+        table = pickles.Table()
         value, end = table.parse(reader, header.size)
         return pickles.TableSource(offer.name, reader, end, "npy", False, table, value)
-    reader = offer.prefix.any_order() if header.big_endian else offer.prefix.reader
     array = located(header, run_of(reader, header.size, header.end - header.size))
+    fetch(reader, header.end)
     return Assembled("npy", offer.name, reader, header.end).plant(array)
 
 

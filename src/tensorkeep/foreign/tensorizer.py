@@ -19,7 +19,7 @@ from tensorkeep import dtypes, strides
 from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
 from tensorkeep.foreign import Offer, members
 from tensorkeep.foreign.assembly import Assembled, Located, if_installed, nest, with_lists
-from tensorkeep.foreign.cursor import Cursor
+from tensorkeep.foreign.cursor import Cursor, fetch
 from tensorkeep.format.check import check_shape
 from tensorkeep.format.forms import Form
 from tensorkeep.format.header import CHUNK_BYTES
@@ -83,6 +83,7 @@ def open_file(offer: Offer) -> Source | None:
         return None
     reader, framework = offer.prefix.any_order(), if_installed("torch")
     rows, end = _read_index(reader)
+    fetch(reader, end)
     source = Assembled("tensorizer", offer.name, reader, end)
     source.has_checksums = True
     return source.plant(with_lists(nest((row.keys, _leaf(row, framework)) for row in rows)))

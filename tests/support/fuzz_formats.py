@@ -1,0 +1,164 @@
+"""Mutates files of NumPy, flax, EasyDeL, tensorizer and Orbax, and a shard index, and reads them by every verb.
+
+Each case, fixed by its seed and number, must load or raise one of our errors, in a second and in little memory.
+"""
+
+import argparse
+import collections
+import io
+import json
+import pathlib
+import random
+import re
+import sys
+import tempfile
+import time
+import traceback
+import tracemalloc
+import warnings
+import zipfile
+from functools import partial
+from unittest import mock
+
+import msgpack
+import numpy as np
+import orbax.checkpoint as ocp
+import torch
+from flax import serialization
+from huggingface_hub import save_torch_state_dict
+from tensorizer import TensorSerializer
+
+import tensorkeep as tk
+
+from support.fuzz import NUMBERS, browse, mutate
+from support.streams import Pipe
+
+MOST_BYTES = 32 << 20
+GRID = np.arange(6, dtype="f4").reshape(2, 3)
+LITERALS = [*map(str, NUMBERS), "'<U0'", "'|V0'", "'O'", "'>c8'", "'f4,f4'", "''", "()", "[]", "True", "(2,)", "{1}"]
+VERBS = [
+    tk.load,
+    partial(tk.load, framework="numpy", mmap=True),
+    partial(tk.load, framework="torch", dtype="float16"),
+    partial(tk.load, only="*a*"),
+    tk.verify,
+    browse,
+]
+
+
+def write_seeds(folder):
+    """Each checkpoint, with those of its files that may be changed."""
+    arrays = [GRID, GRID.astype(">f8").T, np.ones(2, [("a", "u1"), ("b", "f4", (2,))]), np.array([1, None])]
+    for number, array in enumerate(arrays):
+        np.save(folder / f"{number}.npy", array)
+    np.savez(folder / "stored.npz", *arrays)
+    np.savez_compressed(folder / "deflated.npz", *arrays)
+    leaves = {"a": GRID, "b": GRID[0], "c": np.int8(1), "d": 1j, "e": [1.5, b"x", None, -300], "f": {}}
+    with mock.patch.object(serialization, "MAX_CHUNK_SIZE", 12):
+        (folder / "flax").write_bytes(serialization.msgpack_serialize(leaves))
+        pairs = [(("p", key), serialization.to_bytes(leaf)) for key, leaf in leaves.items()]
+        (folder / "easydel").write_bytes(b"".join(map(msgpack.packb, pairs)))
+    tensors = {"a": torch.ones(2, 3), "b": torch.ones(2).bfloat16(), "c": torch.ones(0)}
+    for name, more in {"v2": {}, "v5": {"d": [torch.empty(1 << 32, device="meta")]}}.items():
+        serializer = TensorSerializer(folder / f"{name}.tensors")
+        serializer.write_state_dict({**tensors, **more})
+        serializer.close()
+    (folder / "sharded").mkdir()
+    save_torch_state_dict(tensors, folder / "sharded", max_shard_size=24)
+    for ocdbt, zarr3 in [(True, False), (False, False), (False, True)]:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt, use_zarr3=zarr3)) as checkpointer:
+            checkpointer.save(folder / f"orbax-{ocdbt}-{zarr3}", {"a": [GRID, None], "b": 1, "c": "text"})
+    for seed in sorted(folder.iterdir()):
+        files = [file for file in sorted(seed.rglob("*")) if file.is_file() and file.suffix != ".txt"]
+        yield seed, files or [seed]
+
+
+def mutated(data, chance):
+    if data.startswith(b"PK") and chance.random() < 0.7:  # past the CRCs
+        with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+            chosen = chance.choice(old.infolist())
+            for member in old.infolist():
+                content = old.read(member)
+                new.writestr(
+                    member.filename, mutated(content, chance) if member is chosen else content, member.compress_type
+                )
+        return out.getvalue()
+    if data.startswith(b"{") and chance.random() < 0.8:
+        mutate(tree := json.loads(data), chance)
+        return json.dumps(tree).encode()
+    if data.startswith(b"\x93NUMPY") and chance.random() < 0.7:
+        end = data.index(b"\n", 10)
+        header = data[10:end].decode()
+        token = chance.choice(list(re.finditer(r"'[^']*'|\w+|\([^()]*\)", header)))
+        header = (header[: token.start()] + chance.choice(LITERALS) + header[token.end() :]).encode()
+        return data[:8] + (len(header) + 1).to_bytes(2, "little") + header + data[end:]
+    changed = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 4])):
+        at = chance.randrange(min(len(data), 400) + 1)  # a .tensors file has nothing but zeros in between
+        at = at if chance.random() < 0.6 else len(data) - at
+        width = chance.choice([1, 1, 1, 2, 4, 8])
+        number = (chance.choice(NUMBERS) % 256**width).to_bytes(width, chance.choice(["little", "big"]))
+        other = chance.randrange(len(data) + 1)
+        new = chance.choice([chance.randbytes(width), number, data[other : other + width]])
+        changed[at : at + chance.choice([width, width, width, 0, 2 * width])] = new
+    return bytes(changed)
+
+
+def attempt(seeds, chance):
+    seed, files = chance.choice(seeds)
+    file, verb = chance.choice(files), chance.choice(VERBS)
+    whole = file.read_bytes()
+    file.write_bytes(data := mutated(whole, chance))
+    source = seed if seed.is_dir() else chance.choice([seed, io.BytesIO(data), Pipe(data)])
+    tracemalloc.start()
+    start, outcome = time.process_time(), "loaded"
+    try:
+        verb(source)
+    except tk.TensorkeepError as error:
+        outcome = type(error).__name__
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        file.write_bytes(whole)
+    return outcome, time.process_time() - start > 1 or peak > MOST_BYTES
+
+
+def run(cases, seed, first=0, on_finding=None):
+    outcomes = collections.Counter()
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
+        warnings.simplefilter("ignore")
+        seeds = list(write_seeds(pathlib.Path(scratch)))
+        for checkpoint, _ in seeds:
+            tk.load(checkpoint)
+        for number in range(first, first + cases):
+            try:
+                outcome, costly = attempt(seeds, random.Random(f"{seed}/{number}"))
+                # A second try tells the file's own cost from that of an import.
+                assert not (costly and attempt(seeds, random.Random(f"{seed}/{number}"))[1]), "too slow or too large"
+                outcomes[outcome] += 1
+            except Exception as error:
+                if on_finding is None:
+                    raise AssertionError(f"case {number}") from error
+                outcomes["findings"] += 1
+                on_finding(number, error)
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+    options = parser.parse_args()
+
+    def note(number, error):
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        print(f"case {number}: {pathlib.Path(where.filename).name}:{where.lineno}: {error!r:.200}", flush=True)
+
+    outcomes = run(options.cases, options.seed, options.first, note)
+    print(dict(outcomes))
+    sys.exit(bool(outcomes["findings"]))
+
+
+if __name__ == "__main__":
+    main()
