@@ -36,11 +36,17 @@ def check_position(state: dict[str, Any]) -> None:
             raise ValueError("the position of NumPy's generator is outside its state")
 
 
+def stored_as(dtype: Any) -> tuple[dtypes.DType, bool]:
+    """The dtype that an array's bytes are stored in, and whether its own is the big-endian twin of that."""
+    big_endian = dtype.byteorder == ">" and dtype.kind in "iufc" and dtype.char not in "gG"
+    return dtypes.from_numpy(dtype.newbyteorder("=") if big_endian else dtype), big_endian
+
+
 def _split_dtype(dtype: Any) -> Form:
     if dtype.kind == "T":
         missing = (dtype.na_object,) if hasattr(dtype, "na_object") else ()
         return Form("numpy.StringDType", (dtype.coerce, *missing))
-    return Form("numpy.dtype", (_to_json(dtypes.describe(dtype)),))
+    return Form("numpy.dtype", (to_json(dtypes.describe(dtype)),))
 
 
 def _split_scalar(value: Any) -> Form | None:
@@ -93,13 +99,13 @@ def _split_random(value: Any) -> Form | None:
     if cls is np.random.Generator:
         return Form("numpy.Generator", (value.bit_generator,))
     if cls is np.random.RandomState:
-        return Form("numpy.RandomState", (_to_json(value.get_state(legacy=False)),))
-    if cls is np.random.SeedSequence and _is_plain_seed(json.loads(_to_json(value.state))):
-        return Form("numpy.SeedSequence", (_to_json(value.state),))
+        return Form("numpy.RandomState", (to_json(value.get_state(legacy=False)),))
+    if cls is np.random.SeedSequence and _is_plain_seed(json.loads(to_json(value.state))):
+        return Form("numpy.SeedSequence", (to_json(value.state),))
     if cls.__name__ in _BIT_GENERATORS:
         seed = value._seed_seq  # what `spawn` draws on
         return Form(
-            "numpy.BitGenerator", (_to_json(value.state), seed if type(seed) is np.random.SeedSequence else None)
+            "numpy.BitGenerator", (to_json(value.state), seed if type(seed) is np.random.SeedSequence else None)
         )
     return None
 
@@ -111,7 +117,7 @@ def _is_plain_seed(state: dict[str, Any]) -> bool:
     return bool(state["pool_size"] <= _LARGEST_POOL) and all(type(n) is int and n.bit_length() <= 1024 for n in numbers)
 
 
-def _to_json(data: Any) -> str:
+def to_json(data: Any) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, (np.ndarray, np.generic)):
             return value.tolist()

@@ -22,12 +22,13 @@ _KEEP_ARGUMENTS = DRESSED | {"tuple", "slice", "BytesIO", "numpy.objects"}
 _KEPT_ARGUMENT = {"torch.sparse_coo": 1, "torch.sparse_compressed": 2, "torch.jagged": 0}
 
 
-def check_work(manifest: Manifest, plan: Schedule) -> None:
+def check_work(manifest: Manifest, plan: Schedule, *, present: int = limits.SIZE) -> None:
+    """`present` bounds the bytes of the stored tensors that are really there."""
     nodes = manifest.nodes
     composites = [(index, node) for index, fill in plan.steps if not fill and type(node := nodes[index]) is Composite]
     words = {index: _words(manifest, nodes[index]) for index in plan.leaves}
     held = sum(size for index, size in words.items() if not isinstance(nodes[index], (Tensor, Blob)))
-    held += sum(1 + stored.nbytes // 8 for stored in manifest.tensors)
+    held += len(manifest.tensors) + min(present, sum(stored.nbytes for stored in manifest.tensors)) // 8
     # Dividing a long integer, or comparing it with a decimal, takes quadratic time.
     words.update({index: size * size for index, size in words.items() if getattr(nodes[index], "kind", "") == "int"})
     heights: dict[int, int] = {}

@@ -23,16 +23,16 @@ _BY_CLASS = {
     getattr(copyreg, function): kind
     for function, kind in (("__newobj__", "new"), ("__newobj_ex__", "new_ex"), ("_reconstructor", "reconstruct"))
 }
-_BUILTINS = (bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset, type(None))
+_BUILTINS = (bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset, type(None), object)
 # References to these are part of the closed table: a `defaultdict`'s factory, or `np.float32` in a config.
-_KNOWN_CLASSES = {class_name(cls): cls for cls in (*_BUILTINS, *np.sctypeDict.values(), OrderedDict, Counter, deque)}
+KNOWN_CLASSES = {class_name(cls): cls for cls in (*_BUILTINS, *np.sctypeDict.values(), OrderedDict, Counter, deque)}
 
 
 def split(value: Any) -> Form:
     cls: Any = type(value)
     if isinstance(value, (type, types.FunctionType)):
         name = class_name(value)
-        return Form("class", (name,)) if _KNOWN_CLASSES.get(name) is value else Form("global", name=_name_of(value))
+        return Form("class", (name,)) if KNOWN_CLASSES.get(name) is value else Form("global", name=_name_of(value))
     if _is_named_tuple(value):
         # Its class need not be importable, since it can always return as a stand-in.
         state = dict(getattr(value, "__dict__", {})) or None
@@ -62,6 +62,17 @@ def check_importable(name: str, value: Any) -> None:
         raise UnstorableError(
             f"{module}.{qualified} cannot be imported by that name; define it at the top level of a module"
         )
+
+
+def call_made(kind: str, made: Any, args: tuple[Any, ...]) -> Any:
+    """Files name this where a pickle calls a class or function that has no name. To allow it is to allow the call."""
+    return NAMED_KINDS[kind].make(made, *args)
+
+
+def set_state_by(target: Any, setter: Any, state: Any) -> Any:
+    """Files name this where a pickle has a function set an object's state."""
+    setter(target, state)
+    return target
 
 
 def _name_of(value: Any, qualified: str | None = None) -> str:
@@ -108,9 +119,9 @@ def _fill(target: Any, form: Form) -> None:
 
 
 def _known_class(name: str) -> Any:
-    if name not in _KNOWN_CLASSES:
+    if name not in KNOWN_CLASSES:
         raise UnavailableError
-    return _KNOWN_CLASSES[name]
+    return KNOWN_CLASSES[name]
 
 
 # The first argument of each is the class or function that the node names.

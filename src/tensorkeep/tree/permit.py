@@ -1,5 +1,6 @@
 """`allow=` and `trust=`: the only way from a name in a file to a class or a function."""
 
+import enum
 import pkgutil
 from collections.abc import Iterable
 from typing import Any
@@ -26,6 +27,16 @@ class Permit:
 
     def resolve(self, name: str) -> Any:
         """What a node's name stands for, or `REFUSED`. Only names that the caller gave are imported."""
+        found = self._resolve(name)
+        if found is REFUSED and "." in name.partition(":")[2]:
+            # Some pickles name an enum's members, which come with their class.
+            owner, _, member = name.rpartition(".")
+            if isinstance(cls := self._resolve(owner), enum.EnumMeta):
+                members: Any = cls.__members__
+                return members.get(member, REFUSED)
+        return found
+
+    def _resolve(self, name: str) -> Any:
         dotted = name.replace(":", ".")
         if dotted in self._objects:
             return self._objects[dotted]

@@ -1,0 +1,112 @@
+"""What a pickle is parsed into, beside Python's own scalars, tuples and lists.
+
+They may be shared and nested without limit, so nothing may hash, compare or print them as a whole.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorkeep.errors import CorruptError, LimitError
+from tensorkeep.format.manifest import View
+from tensorkeep.stores.base import Reader
+from tensorkeep.transfer.source import Extent
+
+_SPARE = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """A class, a function or a constant."""
+
+    text: str  # "module:qualified.name", as today's Python and NumPy spell it
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Call:
+    """A dict, a set, or an object as its reduce protocol describes it."""
+
+    kind: str  # as in a composite node
+    name: str = ""
+    args: tuple[Any, ...] = ()
+    items: Sequence[Any] = ()
+    pairs: Sequence[Any] = ()  # a key, its value, the next key
+    state: Any = None
+
+
+class OldText(bytes):
+    """A string of Python 2 that is not ASCII, and so may be text or data."""
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    """A large string, left in the file."""
+
+    kind: str  # "str" in UTF-8, "bytes", "bytearray", or "old" for Python 2's
+    reader: Reader
+    offset: int
+    size: int
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """Bytes that tensors lie in."""
+
+    nbytes: int
+    locate: Callable[[str], Extent]  # given a path for messages
+    device: str = "cpu"
+    big_endian: bool = False
+    _extent: Extent | None = None
+    changed: dict[Any, "Storage"] = field(default_factory=dict)  # the same bytes, swapped, conjugated or negated
+
+    def extent(self, path: str) -> Extent:
+        if self._extent is None:
+            self._extent = self.locate(path)
+        return self._extent
+
+
+@dataclass(slots=True, eq=False)
+class Typed:
+    """One of torch's storage objects. In the oldest files, it may be part of another."""
+
+    storage: Storage
+    dtype: str | None  # None if it is untyped
+    start: int = 0
+    nbytes: int | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Strided:
+    """A dense tensor."""
+
+    storage: Storage
+    view: View
+    framework: str
+    requires_grad: bool = False
+    parameter: bool = False
+    big_endian: bool = False  # as in a tensor node: the storage is little-endian all the same
+
+
+class Budget:
+    """Keeps work in proportion to a file's size, however often its memo hands out one value."""
+
+    def __init__(self) -> None:
+        self._left = _SPARE
+
+    def grant(self, count: int) -> None:
+        self._left += count
+
+    def spend(self, count: int) -> None:
+        self._left -= count
+        if self._left < 0:
+            raise LimitError(
+                "the pickle uses its values so often that reading it would take work out of all proportion to its size."
+            )
+
+
+def mapping(pairs: Iterable[tuple[Any, Any]]) -> Call:
+    return Call("dict", pairs=[part for pair in pairs for part in pair])
+
+
+def malformed(reason: str) -> CorruptError:
+    return CorruptError(f"the pickle is malformed ({reason}). Use another copy of the checkpoint.")

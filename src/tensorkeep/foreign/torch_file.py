@@ -1,0 +1,129 @@
+"""What `torch.save` writes, as a zip or as the older stream, and plain pickles."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tensorkeep.errors import CorruptError, FormatError, LimitError, quote
+from tensorkeep.foreign import Offer, zips
+from tensorkeep.foreign.pickles import Storage, Table, TableSource, payloads, torch_stream
+from tensorkeep.foreign.pickles.machine import Persistent
+from tensorkeep.foreign.pickles.table import WORK_FOR_EACH_BYTE
+from tensorkeep.stores import stream
+from tensorkeep.transfer.source import Source
+
+_PICKLE = "data.pkl"
+_PICKLE_NAME = re.compile(r"(?:[^/\\]+[/\\])*data\.pkl")
+_STREAM = re.compile(
+    rb"(\x80[\x02-\x05](\x95.{8})?\x8a\x0a%s)|L%d"
+    % (re.escape(torch_stream.MAGIC.to_bytes(10, "little")), torch_stream.MAGIC),
+    re.DOTALL,
+)
+_SHORTEST_STREAM = 32
+_READ_WHOLE = 16 << 20
+_SMALL_RECORD = 4096
+# A deflated pickle may be this large. Opcodes take far longer to parse than to inflate.
+_SPARE_PICKLE, _PICKLE_FOR_EACH_BYTE = 1 << 20, 64
+_OTHER_ARCHIVES = {
+    "constants.pkl": "a TorchScript archive. Load it with torch.jit.load, and save its state_dict()",
+    "archive_format": "a torch.export archive. Load it with torch.export.load, and save its state_dict",
+    ".data/extern_modules": "a torch.package archive. Load it with torch.package, and save what that gives",
+}
+
+
+def open_file(offer: Offer) -> Source | None:
+    start = bytes(offer.prefix.first(len(zips.MAGIC)))
+    if start == zips.MAGIC:
+        archive = open_archive(offer)
+        return open_zip(offer, archive) if archive else None
+    if not re.match(rb"\x80[\x02-\x05]|L119", start):
+        return None
+    reader, table = offer.prefix.reader, Table()
+    stream.hold(reader, offer.prefix.first)
+    if _is_stream(offer, start):
+        value, pickled, end = torch_stream.parse_stream(reader, 0)
+        table.budget.grant(WORK_FOR_EACH_BYTE * pickled + min(end, reader.size or 0))
+        return TableSource(offer.name, reader, end, "torch", False, table, value)
+    if start.startswith(b"L"):
+        return None
+    value, end = table.parse(reader, 0)
+    return TableSource(offer.name, reader, end, "pickle", False, table, value)
+
+
+def _is_stream(offer: Offer, start: bytes) -> bool:
+    """Reads no further than the shortest pickle that begins so, since another may follow on a pipe."""
+    if start[2:3] == b"\x95" and offer.prefix.first(13)[-2:] != b"\x8a\x0a":
+        return False
+    could_be = start[2:3] == b"\x95" or start[2:] in (b"\x8a\x0a", b"19")
+    return could_be and bool(_STREAM.match(offer.prefix.first(_SHORTEST_STREAM)))
+
+
+def open_archive(offer: Offer) -> zips.Archive | None:
+    """The file as a zip, if `torch.save` wrote it."""
+    try:
+        archive = zips.open_archive(offer.prefix)
+    except CorruptError:
+        if _PICKLE.encode() in bytes(offer.prefix.first(512)):
+            raise
+        return None
+    return archive if archive and _folder(archive) is not None else None
+
+
+def open_zip(offer: Offer, archive: zips.Archive, persistent: Callable[[Any], Any] | None = None) -> TableSource:
+    """`persistent` is asked about each persistent id first, and gives None for one that is not its own."""
+    table = Table()
+    value, checked = parse_zip(table, archive, persistent)
+    return TableSource(offer.name, offer.prefix.reader, archive.end, "torch", checked, table, value)
+
+
+def parse_zip(table: Table, archive: zips.Archive, persistent: Persistent | None = None) -> tuple[Any, bool]:
+    """The inert value, and whether the archive has checksums. With those switched off, torch writes zeros."""
+    folder, members = _folder(archive), archive.members
+    if folder is None:
+        raise CorruptError(f"a zip archive that torch.save should have written has no {_PICKLE}.")
+    prefix = f"{folder}data{folder[-1:] or '/'}"
+    records = {
+        name.removeprefix(folder): archive.read(name, checked=bool(member.crc))
+        for name, member in members.items()
+        if member.size < _SMALL_RECORD and name.startswith(folder) and not name.startswith(prefix)
+    }
+    order = records.get("byteorder", b"little")
+    if order not in (b"little", b"big"):
+        raise FormatError("its byte order is neither little nor big.")
+
+    def storage(key: str, nbytes: int) -> Storage:
+        member = members.get(prefix + key)
+        if member is None or member.size != nbytes:
+            problem = "is missing" if member is None else "has another size than the pickle says"
+            raise CorruptError(f"its storage {quote(key)} {problem}. Use another copy of the checkpoint.")
+        locate = partial(archive.extent, member.name, checked=bool(member.crc))
+        return Storage(nbytes, locate, big_endian=order == b"big")
+
+    storages = torch_stream.Storages(storage)
+    resolve = (lambda identity: persistent(identity) or storages(identity)) if persistent else storages
+    packed = sum(member.packed for member in members.values())
+    table.budget.grant(packed)
+    pickle = members[folder + _PICKLE]
+    if pickle.size > _SPARE_PICKLE + _PICKLE_FOR_EACH_BYTE * packed:
+        raise LimitError(
+            f"its pickle would inflate to {pickle.size:,} bytes, out of all proportion to the archive. "
+            "If you trust it, unzip it and zip it again with no compression."
+        )
+    if pickle.size > _READ_WHOLE:
+        value = table.parse_extent(archive.extent(pickle.name, "", checked=bool(pickle.crc)), resolve)
+    else:
+        data = records.get(_PICKLE) or archive.read(pickle.name, checked=bool(pickle.crc))
+        value, _ = table.parse(payloads.InMemory(data), 0, None, resolve)
+    return value, all(member.crc for member in members.values() if member.size)
+
+
+def _folder(archive: zips.Archive) -> str | None:
+    """What the names of torch's records begin with. Zipping it again may have added a folder, or taken it away."""
+    for name in archive.members:
+        if what := _OTHER_ARCHIVES.get(name.partition("/")[2]):
+            raise FormatError(f"this is {what}.")
+    found = [name for name in archive.members if name.endswith(_PICKLE) and _PICKLE_NAME.fullmatch(name)]
+    if len(found) > 1:
+        raise FormatError("this is a zip archive with several unpacked torch.save files in it. Zip each by itself.")
+    return found[0].removesuffix(_PICKLE) if found else None
