@@ -48,11 +48,17 @@ def metadata(given: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def device(given: Any, framework: str | None) -> Any:
-    """A torch device, or None for the host."""
+    """A torch device, a JAX sharding, or None for each framework's default."""
     if framework is not None:
         arrays.check_framework(framework)
-    if given is None or str(given) == "cpu":
+    if given is None:
+        return None
+    if framework == "jax" or (framework is None and arrays.is_jax_device(given)):
+        return arrays.adapter("jax").device(given)
+    if str(given) == "cpu":
         return None
     if framework == "numpy":
         raise ValueError(f"NumPy arrays live on the CPU, so framework='numpy' cannot go with device={given!r}")
+    if arrays.is_jax_device(given):
+        raise ValueError(f"framework='torch' cannot go with JAX's device={given!r}")
     return arrays.adapter("torch").device(given)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkeep.arrays.base import Adapter
 from tensorkeep.errors import FormatError, UnsupportedError, quote
 
-FRAMEWORKS = ("numpy", "torch")
+FRAMEWORKS = ("numpy", "torch", "jax")
 
 
 @cache
@@ -38,7 +38,13 @@ def owner_of(value: Any) -> Adapter | None:
     if isinstance(value, (np.ndarray, np.generic, np.dtype)):
         return adapter("numpy")
     package = str(type(value).__module__).partition(".")[0]
+    package = "jax" if package == "jaxlib" else package
     return adapter(package) if package in FRAMEWORKS else None
+
+
+def is_jax_device(device: Any) -> bool:
+    """Whether `device=` is one of JAX's devices or shardings."""
+    return str(type(device).__module__).partition(".")[0] in ("jax", "jaxlib")
 
 
 def check_framework(framework: str) -> None:

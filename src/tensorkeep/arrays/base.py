@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,47 @@ class Block(NamedTuple):
     owner: Any = None  # the framework's tensor that has this memory, if one does
 
 
+class Region(NamedTuple):
+    """A box within a tensor."""
+
+    offsets: Shape
+    shape: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Region":
+        return cls((0,) * len(shape), shape)
+
+    def meet(self, other: "Region") -> "Region | None":
+        """The elements that are in both, if there are any."""
+        offsets = tuple(map(max, self.offsets, other.offsets))
+        axes = zip(offsets, *self, *other, strict=True)
+        shape = tuple(
+            min(at + length, other_at + other_length) - low for low, at, length, other_at, other_length in axes
+        )
+        return Region(offsets, shape) if min(shape, default=1) > 0 else None
+
+    def within(self, outer: "Region") -> tuple[Any, ...]:
+        """The index that picks it, as an array, from the values of a box around it."""
+        axes = zip(*self, outer.offsets, strict=True)
+        return (*(slice(at - origin, at - origin + length) for at, length, origin in axes), ...)
+
+    def of(self, view: View) -> View:
+        """Where its elements lie, if the tensor's lie at `view`."""
+        shift = sum(at * step for at, step in zip(self.offsets, view.strides, strict=True))
+        return View(view.dtype, self.shape, view.strides, view.offset + shift)
+
+
+class Mould(NamedTuple):
+    """What a restore must make, to take the place of an immutable array."""
+
+    dtype: DType
+    shape: Shape
+    device: Any
+    weak_type: bool
+    prng: str
+    finish: Callable[[Any], Any]  # from an array of that dtype and shape to the value for the target
+
+
 class Adapter(ABC):
     name: str
     kinds: Mapping[str, Kind]  # its rows of the closed table, each named "<framework>.<kind>"
@@ -142,3 +183,42 @@ class Adapter(ABC):
 
     def give_memory(self, tensors: Sequence[Any], aliases: Sequence[Any]) -> None:  # noqa: B027
         """Allocate for those of `tensors` that have no memory, and for their ties among `aliases`."""
+
+
+class ImmutableAdapter(Adapter):
+    """For a framework whose arrays have no views and are never written: each is made from its finished boxes."""
+
+    @abstractmethod
+    def refusal(self, dtype: DType) -> str | None:
+        """Why values of a dtype that it supports would not arrive whole just now."""
+
+    @abstractmethod
+    def boxes(self, node: Tensor, shape: Shape, device: Any) -> list[Region]:
+        """The distinct boxes that `device` wants in this process. Raises ValueError if it cannot cut that shape."""
+
+    @abstractmethod
+    def assemble(
+        self, parts: Mapping[Region, NDArray[Any]], node: Tensor, dtype: DType, shape: Shape, device: Any
+    ) -> Any:
+        """The array, from the values of those boxes. It may keep their memory."""
+
+    @abstractmethod
+    def mould(self, value: Any) -> Mould:
+        """Describe a concrete or abstract target. Raises ValueError for one that no array can replace."""
+
+    def dress(self, tensor: Any, node: Tensor) -> Any:
+        return self.assemble(
+            {Region.whole(tensor.shape): tensor}, node, dtypes.from_numpy(tensor.dtype), tensor.shape, None
+        )
+
+    def can_view(self, view: View) -> bool:
+        return False
+
+    def view(self, block: Block, view: View) -> Any:
+        raise TypeError(f"{self.name} has no views")
+
+    def is_writable(self, tensor: Any) -> bool:
+        return False
+
+    def assign(self, tensor: Any, values: Any) -> None:
+        raise TypeError(f"the arrays of {self.name} are immutable")

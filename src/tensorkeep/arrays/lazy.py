@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import arrays, dtypes, strides
-from tensorkeep.arrays.base import Array
-from tensorkeep.errors import MismatchError
+from tensorkeep.arrays.base import Array, UnstorableError
+from tensorkeep.errors import MismatchError, UnsupportedError
 from tensorkeep.format.forms import Form
 from tensorkeep.format.manifest import Tensor
 from tensorkeep.memory import Bytes
@@ -68,7 +68,10 @@ class Lazy:
     def _made(self, who: str) -> tuple[Any, Array]:
         value = self._make()
         adapter = arrays.owner_of(value)
-        array = adapter.target(value) if adapter else None
+        try:
+            array = adapter.target(value) if adapter else None
+        except UnstorableError as error:
+            raise UnsupportedError(f"cannot store what {who} made: {error}.") from None
         if array is None or array.node.device == "meta":
             found = f"a {type(value).__name__} that is not a dense tensor with values"
         elif (array.dtype, array.shape) != (self._dtype, self._shape):

@@ -65,6 +65,8 @@ class Tensor(_Row, tag="tensor"):
     requires_grad: bool = False
     parameter: bool = False
     big_endian: bool = False
+    weak_type: bool = False
+    prng: str = ""  # for the words of JAX's typed keys, the name of their implementation
 
 
 class Scalar(_Row, tag="scalar"):

@@ -1,5 +1,6 @@
 """The target's tensors that are read in place, so that a restore needs no second copy of a model."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,16 +28,30 @@ class Fill(NamedTuple):
     cast: DType | None
 
 
+class Remake(NamedTuple):
+    """An immutable array, whose replacement is read in the same transfer."""
+
+    path: str
+    node: Tensor
+    want: Want
+    deliver: Callable[[Any], None]
+
+
 class Fills:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._fills: list[Fill] = []
+        self._remakes: list[Remake] = []
         self._aliases: list[Any] = []  # ties of tensors that are filled under another path
         self.modules: dict[str | None, Any] = {}  # by path
 
     def add(self, fill: Fill) -> None:
         self._source.extents(fill.node.stored)  # so that a file that is cut short changes nothing
         self._fills.append(fill)
+
+    def remake(self, remake: Remake) -> None:
+        self._source.extents(remake.node.stored)
+        self._remakes.append(remake)
 
     def drop_conflicts(self, report: Report) -> None:
         """Memory that several paths share must get one value from them all."""
@@ -56,17 +71,21 @@ class Fills:
 
     def drop_overflows(self, report: Report) -> None:
         """Try each cast beforehand, into one element of scratch memory."""
-        kept = []
-        for fill in self._fills:
-            try:
-                if fill.cast:
-                    view, size = self._source.manifest.view(fill.node), fill.cast.itemsize
-                    nowhere = strides.elements(np.empty(size, np.uint8), 0, view.shape, (0,) * len(view.shape), size)
-                    self._read(fill, nowhere)
-                kept.append(fill)
-            except MismatchError:
-                report.differ(fill.path, f"holds a value that overflows {fill.array.dtype.name}")
-        self._fills = kept
+
+        def fits(path: str, node: Tensor, cast: DType | None) -> bool:
+            if cast:
+                shape, size = self._source.manifest.view(node).shape, cast.itemsize
+                try:
+                    self._read(
+                        node, cast, strides.elements(np.empty(size, np.uint8), 0, shape, (0,) * len(shape), size)
+                    )
+                except MismatchError:
+                    report.differ(path, f"holds a value that overflows {cast.name}")
+                    return False
+            return True
+
+        self._fills = [fill for fill in self._fills if fits(fill.path, fill.node, fill.cast)]
+        self._remakes = [one for one in self._remakes if fits(one.path, one.node, one.want.cast)]
 
     def run(self, meter: Meter | None) -> None:
         aliases = self._aliases + [t for module in self.modules.values() for _, t in torch_modules.own_tensors(module)]
@@ -81,7 +100,12 @@ class Fills:
             else:
                 loading.copy(key, Tensor(node.stored, adapter.name), view, Want(adapter, cast))
                 staged[key] = (tensor, adapter)
+        remakes = dict(enumerate(self._remakes, len(self._fills)))
+        for key, remake in remakes.items():
+            loading.copy(key, remake.node, self._source.manifest.view(remake.node), remake.want)
         values = loading.run(meter)
+        for key, remake in remakes.items():
+            remake.deliver(values.pop(key))
         for key, (tensor, adapter) in staged.items():
             adapter.assign(tensor, values.pop(key))
 
@@ -91,9 +115,9 @@ class Fills:
             paths.join(path, key) for path, one in modules for key, t in torch_modules.own_tensors(one) if t.is_meta
         ]
 
-    def _read(self, fill: Fill, into: Any) -> None:
+    def _read(self, node: Tensor, cast: DType | None, into: Any) -> None:
         loading = Loading(self._source)
-        loading.into(fill.node.stored, self._source.manifest.view(fill.node), into, fill.cast)
+        loading.into(node.stored, self._source.manifest.view(node), into, cast)
         loading.run()
 
     def _saved_alike(self, fills: list[Fill]) -> bool:
@@ -125,7 +149,7 @@ class Fills:
         for fill in fills:
             array = fill.array
             values = np.empty(array.shape, f"V{array.dtype.itemsize}")
-            self._read(fill, values)
+            self._read(fill.node, fill.cast, values)
             laid = _host(array, array.strides, memory.address(scratch) + array.address - low, scratch)
             laid.elements()[...] = values
             written.append((laid, _host(array, values.strides, memory.address(values), values).digest()))

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorkeep import dtypes
-from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays import jax_trees, torch_modules
 from tensorkeep.arrays.base import Adapter, Array, UnstorableError
 from tensorkeep.errors import place
 from tensorkeep.format import paths
@@ -14,6 +14,7 @@ from tensorkeep.format.manifest import CONTAINERS, Tensor
 from tensorkeep.restoring import targets
 from tensorkeep.restoring.fills import Fill
 from tensorkeep.restoring.plan import Cell, Mode, Plan, assemble, put, put_items
+from tensorkeep.restoring.remakes import Remaker
 from tensorkeep.rng import RNG
 from tensorkeep.trampoline import Call
 from tensorkeep.tree import stateful
@@ -53,22 +54,32 @@ class Matcher:
         self.reordered = False  # whether a module lists its keys in another order than the saved one
         self._visits: dict[int, _Visit] = {}  # of what is filled in place, by id
         self._ancestors: set[int] = set()
+        self._remaker = Remaker(plan)
+        self._pytrees = 0  # how many lie between the root and what is being matched
 
     def match(self, target: Any, node: int | None, path: str | None, mode: Mode) -> Call[Cell]:
         is_stateful, is_sequence = stateful.is_stateful(target), targets.is_sequence(target)
-        is_container = is_stateful or is_sequence or targets.mapping_of(target) is not None
+        is_pytree = not is_stateful and jax_trees.is_pytree(target)
+        is_container = is_stateful or is_pytree or is_sequence or targets.mapping_of(target) is not None
         cell = Cell(target)
         skipped = self.plan.skips(path, container=is_container)
         if skipped or node is None or node == self.plan.selection.omitted:
             yield self._absent(target, path, quiet=skipped)
             return cell
-        if (is_container and not isinstance(target, tuple)) or targets.is_unusual(target):
+        in_place = jax_trees.is_mutable(target) if is_pytree else is_container and not isinstance(target, tuple)
+        if in_place or targets.is_unusual(target):
             first = self._visits.setdefault(id(target), _Visit(target, cell, node, path))
-            if first.cell is not cell and not self.saved.may_be_equal(first.node, node):
-                self.report.differ(path, f"is {place(first.path or '')} too in the target, but not in the checkpoint")
-            if first.cell is not cell:
+            if first.cell is not cell and first.node != node and targets.holds_jax_arrays(target):
+                # As in {"params": params, "ema": params}: to JAX these are two values, and no tie.
+                cell.value = yield targets.detach(target, {})
+            elif first.cell is not cell:
+                if not self.saved.may_be_equal(first.node, node):
+                    where = place(first.path or "")
+                    self.report.differ(path, f"is {where} too in the target, but not in the checkpoint")
                 return first.cell
-        if is_container:
+        if is_pytree:
+            yield self._pytree(cell, node, path)
+        elif is_container:
             method = self._stateful if is_stateful else self._sequence if is_sequence else self._mapping
             yield method(cell, node, path, mode)
         else:
@@ -111,9 +122,16 @@ class Matcher:
         if targets.is_array(target):
             self.locations.setdefault(targets.locator(target), []).append(Location(path or "", node))
 
+    def _note_variable(self, target: Any, node: int | None, path: str | None) -> None:
+        """An NNX variable is tied by identity, and `nnx.state` keeps one of its paths."""
+        if jax_trees.is_variable(target):
+            self.locations.setdefault(id(target), []).append(Location(paths.join(path, "value"), node))
+
     def _unexpected(self, node: int, path: str) -> None:
         if not self.plan.skips(path, container=self.saved.kind(node) in CONTAINERS):
             leaves = (leaf for leaf in self.plan.selection.leaves(node, path) if not self.plan.skips_leaf(leaf, path))
+            if self._pytrees:  # a module with no state, which `nnx.state` leaves out
+                leaves = (leaf for leaf in leaves if self.saved.mapping(leaf.node) != {})
             self.report.unexpected += [leaf.path for leaf in leaves if leaf.node != self.plan.selection.omitted]
 
     def _differ(self, target: Any, node: int, path: str | None, hint: str = "") -> None:
@@ -128,16 +146,20 @@ class Matcher:
         if torch_modules.is_module(target):
             self.plan.fills.modules[path] = target
             target = StateDict(target).state
-        parts = [(str(key), value) for key, value in (targets.mapping_of(target) or {}).items()]
+        is_pytree = not stateful.is_stateful(target) and jax_trees.is_pytree(target)
+        mapping = jax_trees.Pytree(target).children if is_pytree else targets.mapping_of(target)
+        parts = [(str(key), value) for key, value in (mapping or {}).items()]
         if targets.is_sequence(target) and targets.holds_live_values(target):
             parts = list(zip(targets.labels(target), target, strict=True))
-        if not parts:
+        self._note_variable(target, None, path)
+        if not parts and not is_pytree:
             self._note(target, None, path)
             self.report.missing += [] if quiet else [path or ""]
         self._ancestors.add(identity)
         for label, value in parts:
             here = paths.join(path, label)
-            skipped = self.plan.skips(here, container=targets.holds_live_values(value) and not targets.is_array(value))
+            is_array = targets.is_array(value) or jax_trees.is_array(value)
+            skipped = self.plan.skips(here, container=not is_array and targets.holds_live_values(value))
             yield self._absent(value, here, quiet=quiet or skipped)
         self._ancestors.discard(identity)
 
@@ -173,6 +195,27 @@ class Matcher:
             steps = self.plan.last_steps if isinstance(owner, RNG) else self.plan.steps
             steps.append(lambda: state_dict.load(assemble(state_dict.state, cells), path))
 
+    def _pytree(self, cell: Cell, node: int, path: str | None) -> Call[None]:
+        """Its children are held to their keys, and its static fields stay the target's."""
+        saved = self.saved.mapping(node)
+        if saved is None:
+            self._differ(cell.value, node, path)
+            return
+        try:
+            tree = jax_trees.Pytree(cell.value)
+        except UnstorableError as error:
+            self.report.differ(path, f"cannot be restored: {error}")
+            return
+        self._note_variable(tree.owner, node, path)
+        live = tree.children if jax_trees.is_mutable(tree.owner) else (yield targets.detach(tree.children, {}))
+        self._pytrees += 1
+        cells = yield self.children(live, saved, path, Mode.PLAIN)
+        self._pytrees -= 1
+        self.plan.steps.append(lambda: setattr(cell, "value", tree.with_children({k: cells[k].value for k in live})))
+
+    def _is_live(self, target: Any) -> bool:
+        return targets.holds_live_values(target, in_pytree=bool(self._pytrees))
+
     def _mapping(self, cell: Cell, node: int, path: str | None, mode: Mode) -> Call[None]:
         target, saved = cell.value, self.saved.mapping(node)
         live = targets.mapping_of(target)
@@ -180,7 +223,7 @@ class Matcher:
         if mode is Mode.PLAIN:
             # An empty dict and a tally are there to be filled with whatever was saved.
             is_data = path is not None and (not live or type(target) in (Counter, defaultdict))
-            held_to_keys = not is_data or targets.holds_live_values(target)
+            held_to_keys = not is_data or self._is_live(target)
         else:  # an empty saved dict is an object's state from before it had made anything
             held_to_keys = saved != {} and targets.holds_live_values(target)
         if saved is None and held_to_keys and targets.is_plain_mapping(target):
@@ -196,10 +239,16 @@ class Matcher:
 
     def _sequence(self, cell: Cell, node: int, path: str | None, mode: Mode) -> Call[None]:
         target, steps = cell.value, self.saved.sequence(node)
-        is_live = targets.holds_live_values(target)
+        is_live = self._is_live(target)
         held_to_length = mode is Mode.PLAIN and is_live
-        if steps is None and held_to_length:
-            self._differ(target, node, path)
+        if steps is None and held_to_length and self._pytrees and (named := self.saved.mapping(node)) is not None:
+            # flax and Orbax store a sequence as a dict, under its fields or its positions as text.
+            live = dict(zip(targets.labels(target), target, strict=True))
+            cells = yield self.children(live, {step.label: step for step in named.values()}, path, mode)
+            self.plan.steps.append(partial(put_items, cell, [cells[key] for key in live], in_place=True))
+        elif steps is None and held_to_length:
+            if len(target) or self.plan.nodes[node] is not None:  # Orbax stores an empty one as None
+                self._differ(target, node, path)
         elif steps is None or not (
             held_to_length or (len(steps) == len(target) and (is_live or self.plan.leaves_out(node, path)))
         ):
@@ -222,14 +271,21 @@ class Matcher:
             )
             return
         self.report.matched.append(path or "")
-        self.plan.take(cell, node, path, bound=mode is not Mode.PLAIN)
+        self.plan.take(cell, node, path, bound=mode is not Mode.PLAIN or bool(self._pytrees))
         if mode is Mode.PLAIN:
             self.plan.steps.append(lambda: setattr(cell, "value", targets.refill(target, cell.value)))
 
     def _leaf(self, cell: Cell, node: int, path: str | None, mode: Mode) -> None:
         target = cell.value
         found, saved = targets.dense(target), self.saved.tensor(node)
-        if found and saved:
+        in_pytree = self._pytrees and mode is Mode.PLAIN
+        if jax_trees.is_array(target):
+            self._remaker.match(cell, node, path, mode)
+        elif in_pytree and self.plan.nodes[node] is None and jax_trees.is_code(target):
+            self.report.matched.append(path or "")
+        elif in_pytree and (target is None or jax_trees.is_code(target)) and self._has_tensors(node):
+            self._differ(target, node, path)  # such as a bias in a layer that was made without one
+        elif found and saved:
             self._note(target, node, path)
             self._tensor(cell, *found, node, saved, path, mode)
         elif mode is Mode.INNER or not (targets.is_array(target) or targets.generator_kind(target)):
@@ -241,6 +297,9 @@ class Matcher:
             self.plan.take(cell, node, path, fault=partial(targets.fault, target))
             if mode is Mode.PLAIN or targets.is_sparse(target):  # a module's own load cannot resize a sparse one
                 self.plan.steps.append(lambda: setattr(cell, "value", targets.assign(target, cell.value)))
+
+    def _has_tensors(self, node: int) -> bool:
+        return any(type(self.plan.nodes[visit.node]) is Tensor for visit in paths.walk(self.plan.nodes, node))
 
     def _tensor(
         self, cell: Cell, adapter: Adapter, array: Array, node: int, saved: Tensor, path: str | None, mode: Mode

@@ -103,7 +103,8 @@ class SavedTree:
         found = self._nodes[node]
         if tensor := self.tensor(node):
             view = self.view(tensor)
-            return f"{dtypes.lookup(view.dtype).label} {view.shape}"
+            words = f"the words of {quote(tensor.prng)} keys, " if tensor.prng else ""
+            return f"{words}{dtypes.lookup(view.dtype).label} {view.shape}"
         if type(found) is Composite and found.name:
             return f"an object ({quote(found.name.replace(':', '.'))})"
         return f"a {quote(found.kind if isinstance(found, (Composite, Blob, Scalar)) else type(found).__name__)}"

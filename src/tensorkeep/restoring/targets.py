@@ -1,6 +1,8 @@
 """The kinds of value that a target is made of, and how each takes a new value in place."""
 
 import argparse
+import copy
+import operator
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -10,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import arrays
-from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays import jax_trees, torch_modules
 from tensorkeep.arrays.base import Adapter, Array, UnstorableError
+from tensorkeep.trampoline import Call
 from tensorkeep.tree import stateful
 
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
@@ -72,8 +75,8 @@ def would_be_left_behind(target: Any, *, is_root: bool) -> bool:
     return is_root or _holds_model(target)
 
 
-def holds_live_values(target: Any) -> bool:
-    """Whether a container holds something to fill in place, and is therefore more than data."""
+def holds_live_values(target: Any, *, in_pytree: bool = False) -> bool:
+    """Whether a container holds something to fill in place or to take after, and is therefore more than data."""
     seen, pending = set(), [target]
     while pending:
         value = pending.pop()
@@ -82,9 +85,46 @@ def holds_live_values(target: Any) -> bool:
         seen.add(id(value))
         if is_array(value) or stateful.is_stateful(value) or generator_kind(value) or _holds_model(value):
             return True
+        if jax_trees.is_array(value) or jax_trees.is_pytree(value) or (in_pytree and jax_trees.is_code(value)):
+            return True
+        # JAX tells named tuples apart by their class, and optax has some with nothing in them.
+        if isinstance(value, tuple) and hasattr(value, "_fields") and (in_pytree or not value):
+            return True
         mapping = mapping_of(value)
         pending += mapping.values() if mapping is not None else value if is_sequence(value) else ()
     return False
+
+
+def holds_jax_arrays(target: Any) -> bool:
+    seen, pending = set(), [target]
+    while pending:
+        value = pending.pop()
+        if jax_trees.is_array(value):
+            return True
+        if id(value) not in seen:
+            seen.add(id(value))
+            mapping = mapping_of(value)
+            pending += mapping.values() if mapping is not None else value if is_sequence(value) else ()
+    return False
+
+
+def detach(target: Any, ancestors: dict[int, Any]) -> Call[Any]:
+    """Copy plain containers around the same leaves, so that they can be filled and the target's stay as they are."""
+    if id(target) in ancestors:
+        return ancestors[id(target)]
+    if stateful.is_stateful(target) or not (is_plain_mapping(target) or is_sequence(target)):
+        return target
+    if isinstance(target, tuple):
+        items = []
+        for item in target:
+            items.append((yield detach(item, ancestors)))
+        return target if all(map(operator.is_, items, target)) else rebuild(target, items)
+    made = ancestors[id(target)] = copy.copy(target)
+    mapping = mapping_of(made)
+    for key, item in list(enumerate(made) if mapping is None else mapping.items()):
+        if type(item) not in _PLAIN_VALUES:
+            (made if mapping is None else mapping)[key] = yield detach(item, ancestors)
+    return ancestors.pop(id(target))
 
 
 def generator_kind(value: Any) -> str | None:
@@ -162,7 +202,7 @@ def rebuild(sequence: Any, items: list[Any]) -> Any:
 
 
 def describe(value: Any) -> str:
-    if is_array(value) and not getattr(value, "is_nested", False):
+    if jax_trees.is_array(value) or (is_array(value) and not getattr(value, "is_nested", False)):
         return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
     return generator_kind(value) or f"a {type(value).__name__}{' scalar' if isinstance(value, np.generic) else ''}"
 
@@ -170,7 +210,8 @@ def describe(value: Any) -> str:
 def _holds_model(target: Any) -> bool:
     parts = [*getattr(target, "__dict__", {}).values()]
     parts += target.values() if isinstance(target, dict) else target if isinstance(target, list) else ()
-    return any(torch_modules.is_module(part) or torch_modules.is_optimizer(part) for part in parts)
+    tests = (torch_modules.is_module, torch_modules.is_optimizer, jax_trees.is_module)
+    return any(test(part) for part in parts for test in tests)
 
 
 def _array_kind(array: Any) -> str:

@@ -131,8 +131,11 @@ class Builder:
             options.framework and not inside and arrays.adapter(options.framework).supports(saved)
         ):
             framework = options.framework
+        elif options.framework == "torch" and framework == "jax" and not inside:
+            framework = "numpy"  # which has every dtype of JAX's, and is always installed
         cast = options.dtype if saved.is_wide_float and view.shape and not inside and saved != options.dtype else None
-        return Want(arrays.adapter(framework), cast, None if framework == "numpy" else options.device)
+        owner = "jax" if arrays.is_jax_device(options.device) else "torch"
+        return Want(arrays.adapter(framework), cast, options.device if framework == owner else None)
 
     def _make(self, index: int, node: Composite) -> None:
         args = [self.values[arg] for arg in node.args]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorkeep import arrays, trampoline
-from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays import jax_trees, torch_modules
 from tensorkeep.arrays.base import Array, UnstorableError
 from tensorkeep.arrays.lazy import MadeArray
 from tensorkeep.errors import UnsupportedError, place, printable
@@ -70,17 +70,27 @@ class _Encoder:
         self._lazies: list[StoredLazy] = []
         self._set_order = SetOrder()
 
-    def visit(self, values: Sequence[Any], depth: int, *, plain: bool) -> trampoline.Call[tuple[int, ...]]:
-        """The nodes of `values`. They are `plain` if only plain containers lead to them."""
+    def visit(
+        self, values: Sequence[Any], depth: int, *, plain: bool, in_pytree: bool = False
+    ) -> trampoline.Call[tuple[int, ...]]:
+        """The nodes of `values`. They are `plain` if only plain containers and pytrees lead to them."""
         indices = []
         for value in values:
             try:
-                if plain and type(value) not in _SCALARS and stateful.is_stateful(value):
-                    value = self._state_dict(value)
+                within = in_pytree
+                if plain and type(value) not in _SCALARS:
+                    if stateful.is_stateful(value):
+                        value, within = self._state_dict(value), False
+                    elif in_pytree and jax_trees.is_code(value):
+                        value = None  # like a static field, it comes from the target of a restore
                 index = self._seen(value)
                 if index is None:
-                    found = self._leaf_or_form(value)
-                    index = found if isinstance(found, int) else (yield self._composite(value, found, depth + 1, plain))
+                    is_pytree = plain and jax_trees.is_pytree(value)
+                    found = self._pytree(value) if is_pytree else self._leaf_or_form(value)
+                    if isinstance(found, Form):
+                        index = yield self._composite(value, found, depth + 1, plain, within or is_pytree)
+                    else:
+                        index = found
             except UnstorableError as error:
                 index = self._add(None)
                 self._failures[index] = f"({type(value).__qualname__}): {error}"
@@ -175,6 +185,12 @@ class _Encoder:
             index = self._by_identity[id(value)] = self._add(None)
         return index
 
+    def _pytree(self, value: Any) -> Form:
+        """A plain dict, so that it loads without its class, and saves again to the same bytes."""
+        self._alive.append(value)
+        children = jax_trees.Pytree(value).children
+        return Form("dict", keys=list(children), values=list(children.values()))
+
     def _leaf_or_form(self, value: Any) -> int | Form:
         self._alive.append(value)
         if (blob := self._blob(value)) is not None:
@@ -192,7 +208,7 @@ class _Encoder:
         self._by_identity[id(value)] = index
         return index
 
-    def _composite(self, value: Any, form: Form, depth: int, plain: bool) -> trampoline.Call[int]:
+    def _composite(self, value: Any, form: Form, depth: int, plain: bool, in_pytree: bool) -> trampoline.Call[int]:
         if depth > limits.NESTING:
             raise too_deep()
         self._by_identity[id(value)] = _IN_PROGRESS
@@ -202,12 +218,12 @@ class _Encoder:
         plain = plain and form.kind in CONTAINERS
         node = Composite(form.kind, name=form.name)
         if form.args:
-            node.args = yield self.visit(form.args, depth, plain=plain)
+            node.args = yield self.visit(form.args, depth, plain=plain, in_pytree=in_pytree)
         if form.items:
-            node.items = yield self.visit(form.items, depth, plain=plain)
+            node.items = yield self.visit(form.items, depth, plain=plain, in_pytree=in_pytree)
         if form.keys:
             node.keys = yield self.visit(form.keys, depth, plain=False)
-            node.values = yield self.visit(form.values, depth, plain=plain)
+            node.values = yield self.visit(form.values, depth, plain=plain, in_pytree=in_pytree)
         if form.state is not None:
             (node.state,) = yield self.visit([form.state], depth, plain=False)
         return self._settle(value, node)

@@ -9,14 +9,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep import arrays, dtypes, memory, strides
-from tensorkeep.arrays.base import Adapter, Block
+from tensorkeep.arrays.base import Adapter, Block, ImmutableAdapter, Region
 from tensorkeep.arrays.cast import caster
 from tensorkeep.dtypes import DType
-from tensorkeep.errors import LimitError, UnsupportedError, quote, tensor_at
+from tensorkeep.errors import LimitError, MismatchError, UnsupportedError, quote, tensor_at
 from tensorkeep.format.manifest import Blob, Tensor, View, malformed
 from tensorkeep.memory import Bytes
 from tensorkeep.stores.base import Reader
@@ -56,8 +57,11 @@ class Loading:
         self._values: dict[int, Any] = {}
         self._spare = _SPARE_FOR_COPIES
         self._mappings: dict[Reader, Bytes | None] = {}
+        self._mutable: set[int] = set()  # the stored tensors that some value could write to, if they were mapped
 
     def tensor(self, key: int, node: Tensor, want: Want) -> None:
+        if self._mmap and not isinstance(want.adapter, ImmutableAdapter):
+            self._mutable.add(node.stored)
         self._groups.setdefault((node.stored, want.cast, want.device), []).append(_User(key, node, want))
 
     def blob(self, key: int, node: Blob) -> None:
@@ -70,6 +74,9 @@ class Loading:
 
     def copy(self, key: int, node: Tensor, view: View, want: Want) -> None:
         """A view's elements, in C order and in memory of their own."""
+        if isinstance(want.adapter, ImmutableAdapter):
+            self._assemble([key], node, view, want)
+            return
         extents = self._source.extents(node.stored)
         dtype = want.cast or dtypes.lookup(view.dtype)
         block = self._allocate(extents, want, dtype, view.shape, None)
@@ -108,6 +115,10 @@ class Loading:
 
     def _plan(self, number: int, users: list[_User]) -> None:
         stored = self._source.manifest.tensors[number]
+        if immutable := [user for user in users if isinstance(user.want.adapter, ImmutableAdapter)]:
+            self._plan_immutable(number, immutable)
+            if not (users := [user for user in users if not isinstance(user.want.adapter, ImmutableAdapter)]):
+                return
         want, whole = users[0].want, stored.whole()
         if all(user.node.view is None and user.want == want for user in users) and self._mapping(number, want) is None:
             self._plan_whole(number, users)
@@ -131,14 +142,62 @@ class Loading:
         elif sharers:
             self._plan_shared(number, sharers)
 
+    def _plan_immutable(self, number: int, users: list[_User]) -> None:
+        """Ties become one array, and any other view an array of its own."""
+        stored = self._source.manifest.tensors[number]
+        self._spare += _COPIES_OF_EACH_BYTE * stored.nbytes
+        ties: dict[tuple[View, bool, str], list[_User]] = {}
+        for user in users:
+            ties.setdefault((user.node.view or stored.whole(), user.node.weak_type, user.node.prng), []).append(user)
+        for (view, _, _), tied in ties.items():
+            self._spend(tied[0], view)
+            mappable = view == stored.whole() and number not in self._mutable
+            mapping = self._mapping(number, tied[0].want) if mappable else None
+            self._assemble([user.key for user in tied], tied[0].node, view, tied[0].want, mapping)
+
+    def _assemble(self, keys: list[int], node: Tensor, view: View, want: Want, mapping: Bytes | None = None) -> None:
+        """Read the boxes that a device or a sharding wants here, each once, and make one array of them."""
+        adapter, extents = want.adapter, self._source.extents(node.stored)
+        assert isinstance(adapter, ImmutableAdapter)
+        dtype = want.cast or dtypes.lookup(view.dtype)
+        check_dtype(extents, adapter, dtype)
+        if want.cast:
+            node = msgspec.structs.replace(node, weak_type=False)
+        try:
+            boxes = adapter.boxes(node, view.shape, want.device)
+        except ValueError as error:
+            raise MismatchError(
+                f"{tensor_at(extents[0].path)} has the shape {view.shape}, which device= cannot cut ({error}). "
+                "To give each array its own sharding, restore into a target that has them."
+            ) from None
+        parts: dict[Region, Any] = {}
+        for box in boxes:
+            if mapping is not None:
+                parts[box] = np.ndarray(box.shape, dtypes.to_numpy(dtype), mapping, extents[0].offset)
+                self._reads += reads.cut(extents[0], 0, extents[0].size) if self._verify else ()
+                continue
+            data, parts[box] = self._allocate(extents, want, dtype, box.shape, None)
+            if not want.cast and strides.is_c_order(box.shape, view.strides, dtype.itemsize):
+                self._reads += gather.gather_range(extents, box.of(view).offset, data) if len(data) else ()
+            elif len(data):
+                self.into(node.stored, box.of(view), data.view(f"V{dtype.itemsize}").reshape(box.shape), want.cast)
+
+        def finish() -> None:
+            self._values.update(dict.fromkeys(keys, adapter.assemble(parts, node, dtype, view.shape, want.device)))
+
+        self._finishers.append(finish)
+
     def _copy_instead(self, user: _User, view: View) -> None:
+        self._spend(user, view)
+        self.copy(user.key, user.node, view, user.want)
+
+    def _spend(self, user: _User, view: View) -> None:
         self._spare -= math.prod(view.shape) * _itemsize(view)
         if self._spare < 0:
             raise LimitError(
                 f"the views of {tensor_at(self._source.extents(user.node.stored)[0].path)} would have to be "
                 "copied, into many times its size. Load it in its own framework and dtype."
             )
-        self.copy(user.key, user.node, view, user.want)
 
     def _plan_whole(self, number: int, ties: list[_User]) -> None:
         """The usual case: an ordinary tensor that owns its memory."""
@@ -155,7 +214,7 @@ class Loading:
     def _plan_shared(self, number: int, sharers: list[tuple[_User, View]]) -> None:
         extents, want = self._source.extents(number), sharers[0][0].want
         for user, view in sharers:
-            _check_dtype(extents, user.want.adapter, want.cast or dtypes.lookup(view.dtype))
+            check_dtype(extents, user.want.adapter, want.cast or dtypes.lookup(view.dtype))
         ranges = [_bounds(view) for _, view in sharers]
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         # Start where the widest elements come out aligned, as torch needs them.
@@ -202,7 +261,7 @@ class Loading:
     def _allocate(
         self, extents: list[Extent], want: Want, dtype: DType, shape: strides.Shape, steps: strides.Shape | None
     ) -> Block:
-        _check_dtype(extents, want.adapter, dtype)
+        check_dtype(extents, want.adapter, dtype)
         with self._allocating():
             block = want.adapter.empty(dtype, shape, steps, want.device)
         memory.prefer_huge_pages(block.data)
@@ -231,13 +290,15 @@ class Loading:
         return self._mappings[reader]
 
 
-def _check_dtype(extents: list[Extent], adapter: Adapter, dtype: DType) -> None:
+def check_dtype(extents: list[Extent], adapter: Adapter, dtype: DType) -> None:
     if not adapter.supports(dtype):
         others = " or ".join(f'framework="{name}"' for name in arrays.FRAMEWORKS if name != adapter.name)
         raise UnsupportedError(
             f"{tensor_at(extents[0].path)} has the dtype {quote(dtype.label)}, which the installed "
             f"{adapter.name} lacks. Load it with {others}, or leave it out with only=."
         )
+    if isinstance(adapter, ImmutableAdapter) and (refusal := adapter.refusal(dtype)):
+        raise UnsupportedError(f'{tensor_at(extents[0].path)} {refusal}, or load it with framework="numpy".')
 
 
 def _itemsize(view: View) -> int:

@@ -15,7 +15,7 @@ from tensorkeep.strides import Shape
 from tensorkeep.transfer import gather, reads
 from tensorkeep.transfer.source import Source
 from tensorkeep.transfer.writes import Content
-from tensorkeep.tree.loading import Loading, Want
+from tensorkeep.tree.loading import Loading, Want, check_dtype
 
 
 class Opened:
@@ -51,6 +51,8 @@ class StoredLazy(Lazy):
     def __getitem__(self, index: Any) -> Any:
         """Integers, slices, None and `...` read only what they select. Any other index reads it all."""
         parts = index if type(index) is tuple else (index,)
+        if self._node.prng:  # its axes are those of the keys, without that of their words
+            return self.read()[index]
         if not all(map(_is_basic, parts)):
             return self._pick(index)
         # NumPy works out the geometry, on an array that is never read. It lies away from NULL.
@@ -69,19 +71,29 @@ class StoredLazy(Lazy):
         if adapter.name == "numpy":
             return self.read()[index]
         with naming(source.name):
+            check_dtype(source.extents(self._node.stored), adapter, self._dtype)
             chosen = np.asarray(_gather_whole(source, self._node, self._view)[index])
         block = adapter.empty(self._dtype, chosen.shape)
         block.data[:] = np.ascontiguousarray(chosen).reshape(-1).view(np.uint8)
-        return block.owner
+        return adapter.dress(block.owner, self._part_node())
 
-    def _read(self, part: View | None = None) -> Any:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self._node.framework != "jax":
+            return super().__array__(dtype, copy)
+        return np.asarray(self._read(framework="numpy"), dtype)  # JAX gives NumPy no keys, and refuses 64 bits
+
+    def _part_node(self) -> Tensor:
+        node = self._node
+        return Tensor(node.stored, node.framework, big_endian=node.big_endian, weak_type=node.weak_type)
+
+    def _read(self, part: View | None = None, framework: str | None = None) -> Any:
         source = self._opened.source
         with naming(source.name):
-            loading, want = Loading(source), Want(arrays.adapter(self._node.framework))
+            loading, want = Loading(source), Want(arrays.adapter(framework or self._node.framework))
             if part is None:
                 loading.tensor(0, self._node, want)
             else:
-                loading.copy(0, Tensor(self._node.stored, "", big_endian=self._node.big_endian), part, want)
+                loading.copy(0, self._part_node(), part, want)
             return loading.run()[0]
 
     def _describe(self) -> Array:

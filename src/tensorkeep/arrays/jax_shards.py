@@ -1,0 +1,127 @@
+"""Where the parts of a JAX array are: the boxes that this process holds, and those that it wants.
+
+A placement is a sharding, a device (for an array that is not committed to it), or None for JAX's default.
+Only addressable shards are ever touched, and each box once, however many devices hold it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from numpy.typing import NDArray
+
+from tensorkeep import dtypes, strides
+from tensorkeep.arrays.base import Array, Region
+from tensorkeep.format.manifest import Tensor
+from tensorkeep.memory import Bytes
+from tensorkeep.strides import Shape
+
+_STAGED_BYTES = 32 << 20  # fetched from a device at a time
+
+
+def held_boxes(array: Any) -> dict[Region, Any]:
+    """The distinct boxes that this process holds, each as an array on one device."""
+    if array.sharding.num_devices == 1 and array.is_fully_addressable:
+        return {Region.whole(array.shape): array}
+    return {_region(shard.index, array.shape): shard.data for shard in reversed(array.addressable_shards)}
+
+
+def wanted_boxes(placement: Any, shape: Shape) -> list[Region]:
+    """The distinct boxes that a placement wants in this process. Raises ValueError if it cannot cut that shape."""
+    if not isinstance(placement, Sharding):
+        return [Region.whole(shape)]
+    if isinstance(placement, NamedSharding) and len(placement.spec) > len(shape):
+        raise ValueError(f"{placement.spec} has more axes")
+    indices = placement.addressable_devices_indices_map(shape).values()
+    return list(dict.fromkeys(_region(index, shape) for index in indices))
+
+
+def assemble(parts: Mapping[Region, NDArray[Any]], shape: Shape, dtype: Any, placement: Any) -> Any:
+    """An array of the wanted boxes' values. CPU devices adopt their memory, which must never be written again."""
+    if isinstance(placement, Sharding):
+        return jax.make_array_from_callback(shape, placement, lambda index: parts[_region(index, shape)], dtype)
+    if placement is None:
+        return jax.device_put(parts[Region.whole(shape)])
+    with jax.default_device(placement):
+        return jax.device_put(parts[Region.whole(shape)])
+
+
+def placement_of(sharding: Any, committed: bool = True) -> Any:
+    """Where an array with this sharding is. Raises ValueError if that names no devices."""
+    if isinstance(sharding, SingleDeviceSharding) and not committed:
+        return next(iter(sharding.device_set))  # so that `jit` may still move it to the other arguments
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, jax.sharding.Mesh):
+        return sharding
+    if sharding.mesh.empty:
+        return None
+    mesh = jax.sharding.get_mesh()  # `eval_shape` keeps only a mesh's axes
+    if mesh.shape_tuple != sharding.mesh.shape_tuple:
+        raise ValueError("its mesh is abstract. Restore inside `with jax.set_mesh(mesh):`, or give it a real one")
+    return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+
+
+def for_rank(placement: Any, rank: int) -> Any:
+    """A scalar has no axis to cut, and goes to every device of the mesh."""
+    return placement.update(spec=PartitionSpec()) if not rank and isinstance(placement, NamedSharding) else placement
+
+
+def is_partial(sharding: Any) -> bool:
+    """Whether each device holds one term of a sum."""
+    return isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced)
+
+
+class ShardedArray(Array):
+    """Gives an array's bytes from its shards, and never has it whole on the host.
+
+    It holds no view of a buffer between two calls, since JAX does not donate a buffer that has one.
+    """
+
+    def __init__(self, node: Tensor, array: Any) -> None:
+        dtype = dtypes.from_numpy(array.dtype)
+        super().__init__(node, dtype, array.shape, strides.c_strides(array.shape, dtype.itemsize), None, 0)
+        self._boxes = held_boxes(array)
+        # NumPy can look straight into a CPU buffer, unless XLA has packed several values into each byte.
+        self.any_thread = node.device == "cpu" and jax.dtypes.itemsize_bits(array.dtype) >= 8
+        self._staged: tuple[int, Bytes] | None = None
+
+    def fill(self, start: int, out: Bytes) -> None:
+        if self.any_thread:
+            self._copy(start, out)
+            return
+        stop = start + len(out)
+        if self._staged is None or start < self._staged[0] or stop > self._staged[0] + len(self._staged[1]):
+            self._staged = (start, np.empty(max(len(out), min(_STAGED_BYTES, self.nbytes - start)), np.uint8))
+            self._copy(*self._staged)
+        first, data = self._staged
+        out[:] = data[start - first : stop - first]
+        if stop == first + len(data):
+            self._staged = None
+
+    def _copy(self, start: int, out: Bytes) -> None:
+        size = self.dtype.itemsize
+        flat = out.view(f"V{size}")
+        for box in strides.boxes(self.shape, start // size, start // size + len(flat)):
+            wanted = _region(tuple(slice(at, at + 1) if isinstance(at, int) else at for at in box), self.shape)
+            count = math.prod(wanted.shape)
+            into, flat = flat[:count].reshape(wanted.shape), flat[count:]
+            for held, shard in self._boxes.items():
+                if common := wanted.meet(held):
+                    into[common.within(wanted)] = self._fetch(shard, common, held).view(into.dtype)
+
+    def _fetch(self, shard: Any, part: Region, held: Region) -> NDArray[Any]:
+        if self.any_thread:
+            return np.asarray(shard)[part.within(held)]
+        # JAX keeps a host copy for as long as the array that it came from, so that is never the caller's.
+        if part == held:
+            return np.asarray(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
+        starts = [at - origin for at, origin in zip(part.offsets, held.offsets, strict=True)]
+        with jax.set_mesh(None), jax.enable_x64(True):
+            return np.asarray(jax.lax.dynamic_slice(shard, starts, part.shape))
+
+
+def _region(index: tuple[slice, ...], shape: Shape) -> Region:
+    spans = [range(length)[index[axis]] if axis < len(index) else range(length) for axis, length in enumerate(shape)]
+    return Region(tuple(span.start for span in spans), tuple(map(len, spans)))
