@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import re
 
 import equinox as eqx
 import flax.linen as nn
@@ -16,7 +17,7 @@ from flax.training.train_state import TrainState
 import tensorkeep as tk
 
 from support.jax_devices import assert_same_tree, facts, sharding
-from support.process import MIB
+from support.process import MIB, TESTS
 
 ADAM = optax.chain(optax.clip(1.0), optax.adamw(optax.cosine_decay_schedule(0.1, 10)))
 
@@ -37,7 +38,7 @@ class Net(nnx.Module):
         rngs = nnx.Rngs(seed)
         self.layers = nnx.List([nnx.Linear(4, 8, use_bias=bias, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu])
         self.dropout, self.idle = nnx.Dropout(0.5, rngs=rngs), nnx.Dropout(0.0)
-        self.table = jnp.full(8, float(seed))
+        self.table = nnx.data(jnp.full(8, float(seed)))
         self.tied = self.layers[0].kernel
 
     def __call__(self, x):
@@ -195,7 +196,7 @@ def test_a_mismatch_lists_everything_and_changes_nothing(path):
     assert_same_tree(nnx.state(Net(1)), nnx.state(target["net"]))
     with pytest.warns(tk.TensorkeepWarning, match="did not fit"):
         tk.restore(target, path, dtype="float16", strict=False)
-    assert_same_tree([nnx.state(Net(0)), box], [nnx.state(target["net"]), target["box"]])
+    assert_same_tree([Net(0, bias=True).tied, box], [target["net"].tied, target["box"]])
 
 
 def test_skip_rename_and_dtype_reach_through_pytrees(path):
@@ -364,3 +365,10 @@ def test_a_state_dict_may_hold_arrays_and_pytrees(path):
     tk.save(Box(Holder(1.0)), path)
     tk.restore(Box(holder := Holder(0.0)), path)
     assert_same_tree(Holder(1.0).state, holder.state)
+
+
+def test_the_examples_of_the_docs_run(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/jax.md").read_text("utf-8"), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {})

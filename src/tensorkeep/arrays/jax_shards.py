@@ -113,7 +113,8 @@ class ShardedArray(Array):
 
     def _fetch(self, shard: Any, part: Region, held: Region) -> NDArray[Any]:
         if self.any_thread:
-            return np.asarray(shard)[part.within(held)]
+            values: NDArray[Any] = np.asarray(shard)[part.within(held)]
+            return values
         # JAX keeps a host copy for as long as the array that it came from, so that is never the caller's.
         if part == held:
             return np.asarray(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))

@@ -19,8 +19,8 @@ _BOOKKEEPING = ("_pytree__", "_object__")  # NNX's own attributes
 
 def is_array(value: Any) -> bool:
     """Whether it is a JAX array, concrete or not."""
-    jax = _loaded("jax", "Ref")
-    return jax is not None and isinstance(value, (jax.Array, jax.ShapeDtypeStruct, jax.Ref))
+    jax = _loaded("jax", "ShapeDtypeStruct")
+    return jax is not None and isinstance(value, (jax.Array, jax.ShapeDtypeStruct, getattr(jax, "Ref", ())))
 
 
 def is_pytree(value: Any) -> bool:

@@ -71,6 +71,7 @@ class Matcher:
             first = self._visits.setdefault(id(target), _Visit(target, cell, node, path))
             if first.cell is not cell and first.node != node and targets.holds_jax_arrays(target):
                 # As in {"params": params, "ema": params}: to JAX these are two values, and no tie.
+                self.plan.selection.spend()  # two cycles of different lengths would never end
                 cell.value = yield targets.detach(target, {})
             elif first.cell is not cell:
                 if not self.saved.may_be_equal(first.node, node):

@@ -90,7 +90,7 @@ class Builder:
     def _build_leaves(self, plan: Schedule, wants: Mapping[int, Want]) -> None:
         options = self._options
         loading = Loading(self._source, verify=options.verify, mmap=options.mmap)
-        inside = self._inside_objects(plan) if options.dtype or options.framework else set()
+        inside = inside_objects(self._nodes, plan) if options.dtype or options.framework else set()
         for index in plan.leaves:
             node = self._nodes[index]
             if index in self.values:
@@ -104,22 +104,6 @@ class Builder:
             else:
                 loading.tensor(index, node, wants.get(index) or self._want(node, inside=index in inside))
         self.values.update(loading.run(options.meter))
-
-    def _inside_objects(self, plan: Schedule) -> set[int]:
-        composites = (node for index, fill in plan.steps if not fill and type(node := self._nodes[index]) is Composite)
-        parts: list[int] = []
-        for node in composites:
-            if node.kind not in _TRANSPARENT:
-                parts += node.args + node.held()
-            elif node.state is not None:
-                parts.append(node.state)
-        inside, pending = set(), parts
-        while pending:
-            if (index := pending.pop()) not in inside:
-                inside.add(index)
-                if type(child := self._nodes[index]) is Composite:
-                    pending += child.args + child.held()
-        return inside
 
     def _want(self, node: Tensor, *, inside: bool) -> Want:
         options, framework = self._options, node.framework
@@ -220,6 +204,24 @@ class Builder:
         if self._options.framework and isinstance(error, TypeError) and (node.keys or "set" in node.kind):
             return UnsupportedError(f"{where} has keys that cannot be hashed with this framework=.")
         return malformed(f"{where} is not a valid {quote(node.kind)}")
+
+
+def inside_objects(nodes: Sequence[Node], plan: Schedule) -> set[int]:
+    """The nodes that belong to an object, and that `dtype=` and `framework=` therefore leave alone."""
+    composites = (node for index, fill in plan.steps if not fill and type(node := nodes[index]) is Composite)
+    parts: list[int] = []
+    for node in composites:
+        if node.kind not in _TRANSPARENT:
+            parts += node.args + node.held()
+        elif node.state is not None:
+            parts.append(node.state)
+    inside, pending = set(), parts
+    while pending:
+        if (index := pending.pop()) not in inside:
+            inside.add(index)
+            if type(child := nodes[index]) is Composite:
+                pending += child.args + child.held()
+    return inside
 
 
 def _listed(names: Iterable[str]) -> str:
