@@ -32,11 +32,7 @@ def orbax(**options):
     return Contender(synced(lambda state, path: checkpointer.save(path, state)), load)
 
 
-CONTENDERS = {
-    OURS: Contender(tk.save, lambda path, target: tk.restore(target, path)),
-    "Orbax": orbax(),
-    "Orbax, uncompressed": orbax(use_compression=False),
-}
+CONTENDERS = {OURS: Contender(tk.save, lambda path, target: tk.restore(target, path))}
 
 
 def rows():
@@ -113,6 +109,8 @@ def main():
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", options.devices)
+    # Only now, since a checkpointer starts JAX's devices.
+    CONTENDERS.update({"Orbax": orbax(), "Orbax, uncompressed": orbax(use_compression=False)})
     if options.load:
         name, path, column = options.load
         load_here(name, Path(path), column)
