@@ -4,7 +4,7 @@ Only the names below are public.
 """
 
 from tensorkeep._version import __version__
-from tensorkeep.api import load, open, restore, save, verify
+from tensorkeep.api import load, open, restore, save, save_async, verify
 from tensorkeep.arrays.lazy import Lazy
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import (
@@ -36,5 +36,6 @@ __all__ = [
     "open",
     "restore",
     "save",
+    "save_async",
     "verify",
 ]

@@ -1,7 +1,7 @@
 """The verbs."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tensorkeep import arguments, restoring
@@ -9,10 +9,11 @@ from tensorkeep.arrays import cast
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import CorruptError, naming, printable, warn
 from tensorkeep.locations import Location, Place
+from tensorkeep.saving import Save
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer import reads
 from tensorkeep.transfer.progress import Progress, metering
-from tensorkeep.transfer.source import ReplacedError, Source
+from tensorkeep.transfer.source import Source
 from tensorkeep.tree.build import Builder, Options
 from tensorkeep.tree.encode import encode
 from tensorkeep.tree.patterns import Rename
@@ -20,7 +21,6 @@ from tensorkeep.tree.permit import Permit
 from tensorkeep.tree.selection import Selection
 
 T = TypeVar("T")
-_ATTEMPTS = 5
 
 
 def save(
@@ -29,6 +29,7 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
     max_file_size: int | str | None = None,
+    compress: bool = False,
     durable: bool = True,
     progress: Progress = None,
     io: IO = "auto",
@@ -41,6 +42,7 @@ def save(
         dest: A path, or a binary file object, which need not be seekable.
         metadata: Strings to keep in the header, as in safetensors.
         max_file_size: Write a folder whose data files have at most this size: bytes, or text such as "5GB".
+        compress: Store the tensors losslessly in less room, where no stock reader can use them.
         durable: Return only once the checkpoint would survive a power cut.
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
@@ -49,10 +51,46 @@ def save(
         UnsupportedError: A value cannot be stored. Nothing has been written.
         LimitError: The state is past a limit of the format. Nothing has been written.
     """
-    place = Place(dest, "write", io)
-    fields, limit = arguments.metadata(metadata), arguments.file_size(max_file_size)
-    with naming(place.name), metering(progress, "saving") as meter:
-        place.write(encode(state), fields, limit, durable, meter)
+    job = Save(
+        dest,
+        metadata=metadata,
+        max_file_size=max_file_size,
+        compress=compress,
+        durable=durable,
+        progress=progress,
+        io=io,
+    )
+    with naming(job.name):
+        job.run(encode(state))
+
+
+def save_async(
+    state: Any,
+    dest: Location,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_file_size: int | str | None = None,
+    compress: bool = False,
+    durable: bool = True,
+    progress: Progress = None,
+    io: IO = "auto",
+) -> "Future[None]":
+    """Copy a state, and save the copy on a thread. The options are those of `save`.
+
+    One such save is in flight at a time, and exit waits for it. If nobody reads a failure from its future,
+    the next `save_async` raises it, as does a `save` to the same place.
+    """
+    job = Save(
+        dest,
+        metadata=metadata,
+        max_file_size=max_file_size,
+        compress=compress,
+        durable=durable,
+        progress=progress,
+        io=io,
+    )
+    with naming(job.name):
+        return job.start(encode(state))
 
 
 def load(
@@ -115,7 +153,7 @@ def load(
         builder.warn_of_opaque()
         return state
 
-    return _read_whole(place, format, read)
+    return place.read(format, read)
 
 
 def restore(
@@ -162,7 +200,7 @@ def restore(
             options = Options(permit, dtype=target_dtype, meter=meter)
             return restoring.restore(target, opened, options, subtree=subtree, skip=globs, rename=rename, strict=strict)
 
-    return _read_whole(place, None, fill, hold=True)
+    return place.read(None, fill, hold=True)
 
 
 def open(source: Location, *, format: str | None = None, io: IO = "auto") -> Checkpoint:
@@ -197,20 +235,4 @@ def verify(source: Location, *, progress: Progress = None, io: IO = "auto") -> N
         if not opened.has_checksums:
             warn(f"{printable(opened.name)}: {opened.format} has no checksums, so only its structure was checked.")
 
-    _read_whole(Place(source, "read", io), None, survey)
-
-
-def _read_whole(place: Place, format: str | None, read: Callable[[Source], T], *, hold: bool = False) -> T:
-    """Start again if a newer save takes the checkpoint away in the middle."""
-    attempts = 0
-    with naming(place.name):
-        while True:
-            try:
-                with closing(place.open(format, hold=hold)) as opened:
-                    result = read(opened)
-                    opened.finish()
-                    return result
-            except ReplacedError:
-                attempts += 1
-                if attempts >= _ATTEMPTS:
-                    raise
+    Place(source, "read", io).read(None, survey)

@@ -1,28 +1,29 @@
-"""From what a caller passes as `dest` or `source` to a store, a format and a way of writing."""
+"""From what a caller passes as `dest` or `source` to a store and a format."""
 
 import io
 import os
 import re
 import stat
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import IO as FileObject
-from typing import Any, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from tensorkeep import foreign
-from tensorkeep.errors import FormatError, UnsupportedError
+from tensorkeep.errors import FormatError, UnsupportedError, naming
 from tensorkeep.format import strangers
-from tensorkeep.native import commit, plan, reader
+from tensorkeep.native import reader
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores import stream
-from tensorkeep.stores.base import IO, Store
+from tensorkeep.stores.base import IO, Store, Writer
 from tensorkeep.stores.local import LocalStore
 from tensorkeep.transfer.prefix import Prefix
-from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import ReplacedError, Source
-from tensorkeep.tree.encode import Encoded
 
 Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | FileObject[bytes] | io.IOBase
 
+T = TypeVar("T")
+_ATTEMPTS = 5
 _FORMATS = ("tensorkeep", *foreign.FORMATS)
 _REREADS = 100  # of a folder that newer saves keep replacing
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -31,7 +32,7 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 class Place:
     """A path or a binary file object."""
 
-    def __init__(self, location: Any, method: str, mode: IO) -> None:
+    def __init__(self, location: Any, method: str, mode: IO = "auto", options: Mapping[str, Any] | None = None) -> None:
         """`method` is what a file object must have: "read" or "write"."""
         if mode not in get_args(IO):
             raise ValueError(f"io must be 'auto', 'direct' or 'buffered', not {mode!r}")
@@ -62,31 +63,41 @@ class Place:
                 continue
         return self._open(format, hold)
 
-    def write(self, encoded: Encoded, metadata: dict[str, str], limit: int | None, durable: bool, meter: Meter) -> None:
-        kind = self._kind(to_write=True)
-        if kind == "stream":
-            if limit is not None:
-                raise ValueError("max_file_size= makes a folder, and so needs the path of one")
-            self._write_stream(plan.single_file(encoded, metadata), durable, meter)
-            return
-        if kind == "folder" and limit is None:
-            raise FormatError(
-                "this names a folder, and a save would make it a file. Pass max_file_size=, or a file's path."
-            )
-        if kind == "file" and limit is not None:
-            raise FormatError(
-                "this is a file, and max_file_size= would make it a folder. Remove it, or use a new path."
-            )
-        path = os.path.realpath(self.name)
-        if limit is None:
-            store = LocalStore(os.path.dirname(path), self._mode, durable=durable)
-            commit.write_file(store, os.path.basename(path), plan.single_file(encoded, metadata), meter)
-        else:
-            save, store = commit.FolderSave(encoded, metadata, limit), LocalStore(path, self._mode, durable=durable)
-            with store.ensure():
-                save.write(store, meter)
+    def read(self, format: str | None, use: Callable[[Source], T], *, hold: bool = False) -> T:
+        """Open, use and close. Start again if a newer save takes the checkpoint away in the middle."""
+        attempts = 0
+        with naming(self.name):
+            while True:
+                try:
+                    with closing(self.open(format, hold=hold)) as opened:
+                        result = use(opened)
+                        opened.finish()
+                        return result
+                except ReplacedError:
+                    attempts += 1
+                    if attempts >= _ATTEMPTS:
+                        raise
 
-    def _kind(self, *, to_write: bool) -> str:
+    def identity(self) -> Hashable:
+        """Equal for two spellings of one place."""
+        return os.path.realpath(self.name) if self._file is None else id(self._file)
+
+    def folder(self, *, durable: bool = True) -> Store:
+        return LocalStore(os.path.realpath(self.name), self._mode, durable=durable)
+
+    def file(self, *, durable: bool = True) -> tuple[Store, str]:
+        """The folder that it lies in, and its name there."""
+        folder, name = os.path.split(os.path.realpath(self.name))
+        return LocalStore(folder, self._mode, durable=durable), name
+
+    @contextmanager
+    def stream(self, *, durable: bool = True) -> Iterator[Writer]:
+        with nullcontext(self._file) if self._file is not None else io.FileIO(self.name, "w") as file:
+            writer = stream.StreamWriter(file)
+            yield writer
+            writer.finish(durable=durable)
+
+    def kind(self, *, to_write: bool) -> Literal["stream", "file", "folder", "missing"]:
         if self._file is not None:
             return "stream"
         try:
@@ -102,17 +113,8 @@ class Place:
         nameless = to_write and not found.st_nlink and not os.path.exists(os.path.realpath(self.name))
         return "file" if stat.S_ISREG(found.st_mode) and not nameless else "stream"
 
-    def _write_stream(self, file: plan.FilePlan, durable: bool, meter: Meter) -> None:
-        with ExitStack() as opened:
-            writer = stream.StreamWriter(
-                self._file if self._file is not None else opened.enter_context(io.FileIO(self.name, "w"))
-            )
-            meter.expect(2 * file.size - len(file.header))  # the entries pass twice
-            file.write(writer, meter)
-            writer.finish(durable=durable)
-
     def _open(self, format: str | None, hold: bool) -> Source:
-        kind = self._kind(to_write=False)
+        kind = self.kind(to_write=False)
         if kind == "folder":
             return self._open_folder(format)
         with ExitStack() as opened:
@@ -128,7 +130,7 @@ class Place:
             return source
 
     def _open_folder(self, format: str | None) -> Source:
-        store = LocalStore(os.path.realpath(self.name), self._mode)
+        store = self.folder()
         if format == "tensorkeep" or (format is None and reader.is_ours(store)):
             return reader.open_folder(self.name, store)
         if source := foreign.open_folder(self.name, store, format):
@@ -153,13 +155,13 @@ class Place:
 
     def _beside(self) -> tuple[Store, str] | None:
         """By the name as given: in a download cache, the file that it links to lies elsewhere."""
-        if self._kind(to_write=False) != "file":
+        if self.kind(to_write=False) != "file":
             return None
         folder, name = os.path.split(self.name)
         return LocalStore(os.path.realpath(folder), self._mode), name
 
     def _folder_around(self) -> Store:
-        if self._kind(to_write=False) != "file":
+        if self.kind(to_write=False) != "file":
             raise FormatError("this is only the manifest of a checkpoint folder. Give the path of the folder.")
         # In a download cache, every file of the folder is a link of its own to somewhere else.
         manifest = self.name if os.path.basename(self.name) == MANIFEST else os.path.realpath(self.name)

@@ -4,26 +4,33 @@ A header's length depends on the plan alone, so entries can be written before th
 """
 
 import re
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import xxhash
 
 from tensorkeep._version import __version__
 from tensorkeep.errors import CorruptError, FormatError, LimitError, quote
-from tensorkeep.format import container, limits
+from tensorkeep.format import codec, container, limits
 from tensorkeep.format.container import LENGTH_BYTES, METADATA, Entry
 from tensorkeep.memory import BLOCK, Bytes, round_up
 
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()  # what this release understands under `requires`
+FEATURES: frozenset[str] = frozenset({"compression"})  # what this release understands under `requires`
 HASH = "xxh3-128"
 DIGEST_BYTES = 16
+PACKING_BYTES = 8  # a compressed chunk's two sizes
 # Large enough for one request to keep a disk busy, small enough to be hashed while in the CPU's cache.
 CHUNK_BYTES = 4 << 20
 KEY_PREFIX = "tensorkeep."
+STEP = KEY_PREFIX + "step"  # what a series keeps with each step
 
 _CHECKSUM, _CHUNKS, _FILE, _MANIFEST = (KEY_PREFIX + key for key in ("checksum", "chunks", "file", "manifest"))
+_SIZES = KEY_PREFIX + "sizes"
+_PACKING = struct.Struct(">II")
 # Two marks that share no byte, so that one flipped bit leaves the other to say that the file is ours.
 _FIRST_MARK = f'{{"{METADATA}":{{"{_CHECKSUM}":"'.encode()
 _SECOND_MARK = re.compile(rf'[{{,]\s*"{re.escape(_FILE)}"\s*:\s*"'.encode())
@@ -50,6 +57,22 @@ class Description(_Needs, omit_defaults=True):
     format_is_users: bool = False  # whether the caller's metadata has the key "format"
 
 
+class Contents(NamedTuple):
+    """What a header says apart from its entries."""
+
+    metadata: dict[str, str]
+    manifest: bytes | None
+    manifest_entry: str | None
+    compressed: bool
+
+
+class Packing(NamedTuple):
+    """An entry of a compressed file."""
+
+    size: int  # decoded
+    bounds: list[int]  # where in the entry each chunk starts, and the last one ends
+
+
 @dataclass
 class Header:
     size: int  # with the length in front: where the data starts
@@ -59,7 +82,9 @@ class Header:
     metadata: dict[str, str]  # the caller's
     entries: dict[str, Entry]
     digests: dict[str, bytes]  # for each entry, those of its chunks in a row
+    packings: dict[str, Packing]  # empty unless it is compressed
     manifest: str | None
+    step: str | None
 
 
 def digest(data: Bytes | memoryview) -> bytes:
@@ -71,23 +96,26 @@ def chunk_count(size: int, chunk_size: int) -> int:
 
 
 def draft(
-    entries: dict[str, Entry], metadata: dict[str, str], manifest: bytes | None, manifest_entry: str | None
+    entries: dict[str, Entry], contents: Contents, packed: Sequence[tuple[int, int]] | None = None, size: int = 0
 ) -> bytearray:
-    """A header of its final length, with zeros for its checksums."""
+    """A header of at least `size`, with zeros for its checksums. `packed` has each chunk's stored and decoded size."""
+    metadata, manifest, manifest_entry, compressed = contents
+    requires, name = (["compression"], codec.NAME) if compressed else ([], "none")
     description = Description(
-        VERSION, f"tensorkeep {__version__}", [], HASH, CHUNK_BYTES, "none", manifest_entry, "format" in metadata
+        VERSION, f"tensorkeep {__version__}", requires, HASH, CHUNK_BYTES, name, manifest_entry, "format" in metadata
     )
-    chunks = sum(chunk_count(entry.size, CHUNK_BYTES) for entry in entries.values())
+    chunks = sum(chunk_count(entry.size, CHUNK_BYTES) for entry in entries.values()) if packed is None else len(packed)
     fields = {
         _CHECKSUM: "00" * DIGEST_BYTES,
         _CHUNKS: "00" * DIGEST_BYTES * chunks,
         _FILE: msgspec.json.encode(description).decode(),
+        **({} if packed is None else {_SIZES: "".join(_PACKING.pack(*sizes).hex() for sizes in packed)}),
         **({} if manifest is None else {_MANIFEST: manifest.decode()}),
         **metadata,
     }
     fields.setdefault("format", "pt")  # transformers refuses a file without it
     text = msgspec.json.encode({METADATA: fields, **entries})
-    length = round_up(LENGTH_BYTES + len(text)) - LENGTH_BYTES
+    length = max(round_up(LENGTH_BYTES + len(text)), size) - LENGTH_BYTES
     if length > limits.HEADER_BYTES:
         raise LimitError(
             f"the header would take {length:,} bytes, and safetensors' limit is {limits.HEADER_BYTES:,}. "
@@ -96,7 +124,7 @@ def draft(
     return bytearray(length.to_bytes(LENGTH_BYTES, "little") + text.ljust(length))
 
 
-def seal(header: bytearray, digests: bytes) -> str:
+def seal(header: bytearray, digests: bytes | bytearray) -> str:
     """Put the checksums into a draft, and return the header's own."""
     header[_CHUNKS_AT : _CHUNKS_AT + 2 * len(digests)] = digests.hex().encode()
     checksum = _checksum(memoryview(header))
@@ -128,15 +156,18 @@ def parse(raw: memoryview) -> Header:
     try:
         description = _describe(fields.get(_FILE, ""))
         digests = bytes.fromhex(fields[_CHUNKS])
-    except (ValueError, KeyError, RecursionError):
+        packed = None if description.codec == "none" else list(_PACKING.iter_unpack(bytes.fromhex(fields[_SIZES])))
+    except (ValueError, KeyError, struct.error, RecursionError):
         raise container.malformed("its description or its checksums cannot be read") from None
     entries = container.parse_entries(unparsed)
     size = container.data_size(entries.values())
     metadata = users_metadata(fields)
     if not description.format_is_users:
         metadata.pop("format", None)
-    by_entry = _share_out(digests, entries, description.chunk_size)
-    return Header(len(raw), size, checksum, description, metadata, entries, by_entry, fields.get(_MANIFEST))
+    packings = {} if packed is None else _packings(packed, entries, description.chunk_size)
+    by_entry = _share_out(digests, packings or entries, description.chunk_size)
+    manifest, step = fields.get(_MANIFEST), fields.get(STEP)
+    return Header(len(raw), size, checksum, description, metadata, entries, by_entry, packings, manifest, step)
 
 
 def users_metadata(fields: dict[str, str]) -> dict[str, str]:
@@ -158,7 +189,7 @@ def _describe(text: str) -> Description:
         description = msgspec.json.decode(text, type=Description)
         if description.chunk_size not in _CHUNK_SIZES:
             raise ValueError("chunk size")
-        if (description.hash, description.codec) == (HASH, "none"):
+        if description.hash == HASH and description.codec in ("none", codec.NAME):
             return description
         unknown.append(f"the hash {quote(description.hash)} with the codec {quote(description.codec)}")
     raise FormatError(
@@ -167,7 +198,23 @@ def _describe(text: str) -> Description:
     )
 
 
-def _share_out(digests: bytes, entries: dict[str, Entry], chunk_size: int) -> dict[str, bytes]:
+def _packings(packed: list[tuple[int, int]], entries: dict[str, Entry], chunk_size: int) -> dict[str, Packing]:
+    found, chunks = {}, iter(packed)
+    for name, entry in entries.items():
+        size, bounds = 0, [0]
+        while bounds[-1] < entry.size and size % chunk_size == 0:
+            stored, decoded = next(chunks, (0, 0))
+            if not 0 < stored <= decoded <= min(chunk_size, stored * codec.MOST_SHRINKAGE):
+                break
+            size += decoded
+            bounds.append(bounds[-1] + stored)
+        if bounds[-1] != entry.size:
+            raise container.malformed(f"the sizes of the chunks of {quote(name)} do not add up")
+        found[name] = Packing(size, bounds)
+    return found
+
+
+def _share_out(digests: bytes, entries: dict[str, Entry] | dict[str, Packing], chunk_size: int) -> dict[str, bytes]:
     shares, start = {}, 0
     for name, entry in entries.items():
         stop = start + DIGEST_BYTES * chunk_count(entry.size, chunk_size)

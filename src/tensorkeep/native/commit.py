@@ -4,20 +4,23 @@ One rename is the commit, and all that it points to is durable before it. Nothin
 live writer, or a manifest that could still be the one on disk, needs it. No writer waits for another.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 from tensorkeep.errors import FormatError, TensorkeepError, quote
-from tensorkeep.format.manifest import DataFile
+from tensorkeep.format.manifest import DataFile, Manifest
 from tensorkeep.native import folder, plan, reader
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.native.plan import FilePlan
 from tensorkeep.stores.base import Store
 from tensorkeep.transfer.progress import Meter
-from tensorkeep.tree.encode import Encoded
+
+Job: TypeAlias = Callable[[Meter], None]
 
 
 def write_file(store: Store, name: str, file: FilePlan, meter: Meter) -> None:
-    meter.expect(file.size)
+    meter.expect(file.work(store))
     draft = store.draft(name)
     try:
         draft.begin()
@@ -25,7 +28,7 @@ def write_file(store: Store, name: str, file: FilePlan, meter: Meter) -> None:
             for token in {store.draft_token(name, other) for other in store.names()} - {draft.token}:
                 if token:
                     store.reap(name, token)
-        file.write(draft.open(file.size), meter)
+        file.write(draft.open(file.size, exact=file.exact), meter)
         draft.commit()
     finally:
         draft.close()
@@ -34,42 +37,45 @@ def write_file(store: Store, name: str, file: FilePlan, meter: Meter) -> None:
 class FolderSave:
     """Planned in full when it is made, so that a state past a limit is refused before any write."""
 
-    def __init__(self, encoded: Encoded, metadata: dict[str, str], max_file_size: int) -> None:
-        self._manifest = encoded.manifest
+    def __init__(self, manifest: Manifest, files: Sequence[FilePlan], metadata: dict[str, str], compress: bool) -> None:
+        self._manifest = manifest
+        self._files = files
         self._metadata = metadata
-        self._files = plan.data_files(encoded, max_file_size)
-        self._manifest_size = self._manifest_file("0" * 16).size
+        self._compress = compress
+        self._manifest_plan = self._manifest_file("0" * 16)
+        self.names: list[str] = []  # of the data files, once they are begun
 
-    def write(self, store: Store, meter: Meter) -> None:
-        _refuse_other_contents(store)
-        meter.expect(self._manifest_size + sum(file.size for file in self._files))
+    def write(self, store: Store, meter: Meter, *, is_step: bool = False) -> None:
+        """The folder of a series' step is ours by its name, whatever has been put into it."""
+        with store.ensure():
+            if not is_step:
+                _refuse_other_contents(store)
+            self._write(store, meter)
+        _sweep(store, None)
+
+    def _write(self, store: Store, meter: Meter) -> None:
+        meter.expect(sum(file.work(store) for file in (self._manifest_plan, *self._files)))
         # The manifest's draft comes first: while it is held, this save's data files are not litter.
         draft = store.draft(MANIFEST)
-        written = []
         try:
             draft.begin()
             _sweep(store, draft.token)  # killed saves may have taken the room that this one needs
             for number, file in enumerate(self._files):
-                written.append(folder.data_name(draft.token, number))
-                with store.create(written[-1], file.size, like=MANIFEST) as writer:
-                    file.write(writer, meter)
+                self.names.append(folder.data_name(draft.token, number))
+                file.put(store, self.names[-1], MANIFEST, meter)
             store.sync()
             manifest = self._manifest_file(draft.token)
             manifest.write(draft.open(manifest.size), meter)
             draft.commit()
         finally:
-            if draft.close():
-                for name in written:
-                    with suppress(OSError):
-                        store.remove(name)
-        _sweep(store, None)
+            draft.close(self.names)
 
     def _manifest_file(self, token: str) -> FilePlan:
         self._manifest.files = [
             DataFile(folder.data_name(token, number), file.size, file.checksum or "0" * 32)
             for number, file in enumerate(self._files)
         ]
-        return plan.manifest_file(self._manifest, self._metadata)
+        return plan.file_of([], self._compress, self._metadata, self._manifest)
 
 
 def _refuse_other_contents(store: Store) -> None:

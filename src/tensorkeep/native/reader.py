@@ -189,7 +189,12 @@ def _extent(reader: Reader, found: Header, name: str) -> Extent:
     if entry is None:
         raise malformed(f"the entry {quote(name)} is missing")
     offset, chunk_size = found.size + entry.data_offsets[0], found.description.chunk_size
-    return Extent(paths.entry_path(name), reader, offset, entry.size, chunk_size, found.digests[name])
+    size, bounds = found.packings.get(name, (entry.size, None))
+    if size == entry.size:  # no chunk has shrunk
+        bounds = None
+    elif not name.startswith(paths.RESERVED):
+        raise malformed(f"the entry {quote(name)} is compressed under a tensor's own name")
+    return Extent(paths.entry_path(name), reader, offset, size, chunk_size, found.digests[name], bounds=bounds)
 
 
 def _reads_alike(tensor: Stored, name: str, entry: container.Entry) -> bool:
@@ -205,8 +210,8 @@ def _read_manifest(reader: Reader, found: Header) -> Manifest:
             raise FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")
         return manifests.decode(found.manifest)
     extent = _extent(reader, found, name)
-    if extent.offset != found.size:
-        raise container.malformed("the manifest is not the first entry")
+    if extent.offset != found.size or extent.bounds:
+        raise container.malformed("the manifest is not the first entry, or is compressed")
     manifests.check_size(extent.size)
     text = np.empty(extent.size, np.uint8)
     if reads.survey(gather.gather_range([extent], 0, text), Meter()):

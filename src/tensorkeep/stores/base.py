@@ -1,6 +1,7 @@
 """What the layers above may ask of a store."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol, TypeAlias
 
@@ -42,7 +43,7 @@ class Reader(ABC):
 
 
 class Writer(Protocol):
-    """A file being written, of a size that is known at the start."""
+    """A file being written, of a size that is known at the start: exactly, or as an upper bound."""
 
     @property
     def ordered(self) -> bool:
@@ -60,19 +61,28 @@ class Draft(Protocol):
     def begin(self) -> None:
         """Create it. Apart from making the object, so that `close` covers an interrupt at any point."""
 
-    def open(self, size: int) -> Writer: ...
+    def open(self, size: int, *, exact: bool = True) -> Writer: ...
 
     def commit(self) -> None:
         """Sync it, give it its name in one step, and sync the name."""
 
-    def close(self) -> bool:
-        """Let go of it. True if it was never given its name, and so has been removed."""
+    def close(self, files: Sequence[str] = ()) -> bool:
+        """Let go of it. True if it was never given its name, and so has been removed, after `files` that it needed."""
+
+
+class Claim(Protocol):
+    """Ends when it is closed or dropped, or when its process dies."""
+
+    def is_held(self) -> bool: ...
+
+    def close(self) -> None: ...
 
 
 class Store(Protocol):
     """One folder of files."""
 
     folder: str  # its path
+    ordered: bool  # as its writers are
 
     def names(self) -> list[str]: ...
 
@@ -81,7 +91,7 @@ class Store(Protocol):
     def child(self, name: str) -> "Store":
         """A folder within this one, which need not exist."""
 
-    def create(self, name: str, size: int, *, like: str) -> AbstractContextManager[Writer]:
+    def create(self, name: str, size: int, *, like: str, exact: bool = True) -> AbstractContextManager[Writer]:
         """A new file with the permissions of `like`, if that exists. It is synced when the block ends."""
 
     def draft(self, name: str) -> Draft: ...
@@ -96,3 +106,21 @@ class Store(Protocol):
 
     def sync(self) -> None:
         """Make the names in the folder durable."""
+
+    def ensure(self, *, parents: bool = False) -> AbstractContextManager[None]:
+        """Make the folder if it is missing, and take it away again if the block fails and leaves it empty."""
+
+    def remove_child(self, name: str) -> None:
+        """Remove a folder within this one, if it is empty."""
+
+    def detach(self, name: str) -> bool:
+        """Remove a name, if it is only a link to somewhere else."""
+
+    def stamp(self, name: str) -> Hashable:
+        """Changes when a file is written to."""
+
+    def link(self, name: str, other: "Store", other_name: str) -> bool:
+        """Give a file of a like store a durable second name here, without sending its bytes. False if it cannot."""
+
+    def claim(self) -> Claim | None:
+        """Become the folder's one writer. None if a live one has it."""

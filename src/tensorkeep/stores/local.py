@@ -6,14 +6,14 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import xxhash
 
-from tensorkeep.stores import system
-from tensorkeep.stores.base import IO, Reader, Writer
+from tensorkeep.stores import local_claim, system
+from tensorkeep.stores.base import IO, Claim, Reader, Store, Writer
 from tensorkeep.stores.local_reader import LocalReader
 from tensorkeep.stores.local_writer import LocalWriter
 
@@ -24,6 +24,8 @@ _DIRECT_FROM = 4 << 20  # a smaller file is one write either way, and is then wo
 
 
 class LocalStore:
+    ordered = False
+
     def __init__(self, folder: str, mode: IO = "auto", *, durable: bool = True) -> None:
         self.folder = folder
         self.mode = mode
@@ -45,9 +47,9 @@ class LocalStore:
         return LocalStore(self.path(name), self.mode, durable=self.durable)
 
     @contextmanager
-    def create(self, name: str, size: int, *, like: str) -> Iterator[Writer]:
+    def create(self, name: str, size: int, *, like: str, exact: bool = True) -> Iterator[Writer]:
         with self.new_file(name, like) as file:
-            writer = self.writer(file, size)
+            writer = self.writer(file, size, exact)
             yield writer
             writer.finish(durable=self.durable)
 
@@ -74,21 +76,49 @@ class LocalStore:
             system.sync_folder(self.folder)
 
     @contextmanager
-    def ensure(self) -> Iterator[None]:
-        """Make the folder if it is missing, and take it away again if the block fails and leaves it empty."""
-        made = not os.path.isdir(self.folder)
+    def ensure(self, *, parents: bool = False) -> Iterator[None]:
+        made, parent = not os.path.isdir(self.folder), os.path.dirname(self.folder)
+        if parents and not os.path.isdir(parent):
+            with LocalStore(parent, durable=self.durable).ensure(parents=True):
+                pass
         try:
             with suppress(FileExistsError):
                 os.mkdir(self.folder)
             # Even if it was there: whoever made it may have died before this step.
             if self.durable:
-                system.sync_folder(os.path.dirname(self.folder))
+                system.sync_folder(parent)
             yield
         except BaseException:
             if made:
                 with suppress(OSError):
                     os.rmdir(self.folder)
             raise
+
+    def remove_child(self, name: str) -> None:
+        if not os.listdir(self.path(name)):
+            os.rmdir(self.path(name))
+
+    def detach(self, name: str) -> bool:
+        if is_link := os.path.islink(self.path(name)):
+            os.unlink(self.path(name))
+        return is_link
+
+    def stamp(self, name: str) -> Hashable:
+        found = os.stat(self.path(name))
+        return found.st_ino, found.st_size, found.st_mtime_ns
+
+    def link(self, name: str, other: Store, other_name: str) -> bool:
+        try:
+            os.link(os.path.realpath(os.path.join(other.folder, other_name)), self.path(name))
+        except OSError:
+            return False
+        if self.durable:  # its count of names lies in the file, and not in the folder
+            with io.FileIO(self.path(name), "r+" if sys.platform == "win32" else "r") as file:
+                system.sync(file.fileno())
+        return True
+
+    def claim(self) -> Claim | None:
+        return local_claim.take(self.folder)
 
     def new_file(self, name: str, like: str) -> io.FileIO:
         """Never more readable than `like`, not even while it is being written."""
@@ -110,9 +140,9 @@ class LocalStore:
             raise
         return file
 
-    def writer(self, file: io.FileIO, size: int) -> LocalWriter:
+    def writer(self, file: io.FileIO, size: int, exact: bool) -> LocalWriter:
         direct = self.mode == "direct" or (self.mode == "auto" and self.durable and size >= _DIRECT_FROM)
-        return LocalWriter(file.fileno(), size, direct=direct)
+        return LocalWriter(file.fileno(), size if exact else None, direct=direct)
 
 
 class LocalDraft:
@@ -134,9 +164,9 @@ class LocalDraft:
             error.filename = self._store.path(self._name)  # the caller has never heard of the draft
             raise
 
-    def open(self, size: int) -> Writer:
+    def open(self, size: int, *, exact: bool = True) -> Writer:
         assert self._file
-        self._writer = self._store.writer(self._file, size)
+        self._writer = self._store.writer(self._file, size, exact)
         return self._writer
 
     def commit(self) -> None:
@@ -146,7 +176,11 @@ class LocalDraft:
         os.replace(self._path, self._store.path(self._name))
         self._store.sync()
 
-    def close(self) -> bool:
+    def close(self, files: Sequence[str] = ()) -> bool:
+        if files and os.path.exists(self._path):
+            for name in files:
+                with suppress(OSError):
+                    self._store.remove(name)
         with suppress(OSError):
             if self._file:
                 self._file.close()

@@ -21,13 +21,12 @@ class _Edge:
 class LocalWriter:
     ordered = False
 
-    def __init__(self, descriptor: int, size: int, *, direct: bool) -> None:
+    def __init__(self, descriptor: int, size: int | None, *, direct: bool) -> None:
         self._descriptor = descriptor
-        self._size = size
         self._edges: dict[int, _Edge] = {}
         self._lock = threading.Lock()
         self._in_blocks = direct and system.set_direct(descriptor, True)
-        if self._in_blocks:
+        if self._in_blocks and size is not None:
             system.reserve(descriptor, memory.round_up(size))
 
     def write(self, offset: int, data: Bytes) -> None:
@@ -41,8 +40,10 @@ class LocalWriter:
         self._add_to_edge(offset + tail, data[tail:])
 
     def finish(self, *, durable: bool) -> None:
-        if self._in_blocks and self._size % BLOCK:
-            os.ftruncate(self._descriptor, self._size)
+        for start, last in self._edges.items():  # only the file's end can have left a block unfilled
+            last.data[last.filled :] = 0
+            self._write_all(start, last.data)
+            os.ftruncate(self._descriptor, start + last.filled)
         if durable:
             system.sync(self._descriptor)
 
@@ -55,10 +56,9 @@ class LocalWriter:
             edge = self._edges.setdefault(start, _Edge())
             edge.data[within : within + len(data)] = data
             edge.filled += len(data)
-            if edge.filled < min(BLOCK, self._size - start):
+            if edge.filled < BLOCK:
                 return
             del self._edges[start]
-        edge.data[edge.filled :] = 0
         self._write_all(start, edge.data)
 
     def _write_all(self, offset: int, data: Bytes) -> None:

@@ -91,11 +91,11 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-def hold(descriptor: int) -> None:
+def hold(descriptor: int, *, wait: bool = True) -> None:
     """Mark a file as a live process's, if the mount has locks. The kernel lifts the mark at its death."""
     if sys.platform != "win32":
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:
             if error.errno not in REFUSALS | {errno.ENOLCK}:
                 raise

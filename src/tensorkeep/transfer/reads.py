@@ -8,13 +8,14 @@ import numpy as np
 
 from tensorkeep import memory
 from tensorkeep.errors import CorruptError
+from tensorkeep.format.codec import Codec
 from tensorkeep.format.header import CHUNK_BYTES, DIGEST_BYTES, chunk_count, digest
 from tensorkeep.memory import BLOCK, Bytes
 from tensorkeep.stores.base import Reader
 from tensorkeep.transfer import workers
 from tensorkeep.transfer.crc import crc32
 from tensorkeep.transfer.progress import Meter
-from tensorkeep.transfer.source import Extent, ReplacedError, Source
+from tensorkeep.transfer.source import Extent, Source
 
 _DISK_THREADS = 16  # requests in flight that it takes to keep a fast disk busy
 _AHEAD = 16  # requests queued for each thread; they hold no memory
@@ -72,14 +73,11 @@ def survey(reads: Iterable[Read], meter: Meter) -> list[CorruptError]:
 def find_damage(source: Source, meter: Meter) -> list[str]:
     """Read all of a source, and say what is wrong with it."""
     found, wanted = [], []
-    for stored in range(len(source.manifest.tensors)):
-        try:
-            extents = [part for extent in source.extents(stored) for part in extent.parts()]
-            wanted += [read for extent in extents for read in cut(extent, 0, extent.size)]
-        except ReplacedError:
-            raise
-        except CorruptError as damage:
-            found.append(damage)
+    for extent in source.all_extents():
+        if isinstance(extent, CorruptError):
+            found.append(extent)
+        else:
+            wanted += cut(extent, 0, extent.size)
     found += survey(wanted, meter)
     try:
         source.check_length()
@@ -96,7 +94,10 @@ class _Transfer:
         self._meter = meter
         self._on_damage = on_damage
         self._crcs: dict[Extent, dict[int, int]] = {}  # of the chunks of extents whose CRC has yet to pass
+        self._largest_packed = 0
         self._requests = self._merge(reads)
+        self._codec = Codec() if self._largest_packed else None
+        self._scratch = workers.Buffers(self._largest_packed)
         sizes = [request.stop - request.start for request in self._requests]
         self._staging = memory.round_up(max(sizes, default=0)) + BLOCK
         self._buffers = workers.Buffers(self._staging)
@@ -104,7 +105,8 @@ class _Transfer:
 
     def run(self, threads: int | None) -> None:
         self._check_partly_read()
-        threads = min(threads or self._useful_threads(), _MOST_STAGED // self._staging, len(self._requests))
+        each = self._staging + 2 * self._largest_packed  # its planes, and the chunk that they make
+        threads = min(threads or self._useful_threads(), max(1, _MOST_STAGED // each), len(self._requests))
         workers.run(self._requests, self._serve, self._served, threads=threads, ahead=_AHEAD * threads)
         for extent, chunks in self._crcs.items():
             whole = len(chunks) == chunk_count(extent.size, extent.chunk_size)  # or else it was cut short
@@ -132,9 +134,9 @@ class _Transfer:
         return workers.cores() if cached else max(_DISK_THREADS, workers.cores())
 
     def _needed(self, read: Read) -> tuple[int, int]:
-        """The range of its extent that a read must fetch: the whole chunk, if that is to be checked."""
+        """The range of its extent that a read must fetch: the whole chunk, to check or to decompress it."""
         extent = read.extent
-        if not self._verify or (extent.digests is None and extent.crc is None):
+        if extent.bounds is None and not (self._verify and (extent.digests or extent.crc)):
             return read.start, read.stop
         start = read.start - read.start % extent.chunk_size
         return start, min(extent.size, start + extent.chunk_size)
@@ -144,15 +146,18 @@ class _Transfer:
         for read in reads:
             extent = read.extent
             by_reader.setdefault(extent.reader, []).append(read)
+            if extent.bounds:
+                self._largest_packed = max(self._largest_packed, min(extent.size, extent.chunk_size))
             if extent.crc and extent.crc.chunks is None and self._verify:
                 self._crcs.setdefault(extent, {})[self._needed(read)[0]] = 0
         requests: list[_Request] = []
         for reader, group in by_reader.items():
-            group.sort(key=lambda read: read.extent.offset + read.start)
+            group.sort(key=lambda read: _in_file(read.extent, read.start, read.stop)[0])
             last, last_is_large = None, False
             for read in group:
-                start, stop = (read.extent.offset + bound for bound in self._needed(read))
-                large = stop - start >= _ALONE_FROM
+                low, high = self._needed(read)
+                start, stop = _in_file(read.extent, low, high)
+                large = high - low >= _ALONE_FROM
                 if last is None or not (
                     start < last.stop
                     or (
@@ -171,10 +176,11 @@ class _Transfer:
         reader, start, size = request.reader, request.start, request.stop - request.start
         direct = reader.prefers_direct(start, size)
         extent, low, high, sink = request.reads[0]
-        if len(request.reads) == 1 and isinstance(sink, np.ndarray) and len(sink) == size:
+        whole = (low, high) == self._needed(request.reads[0])
+        if len(request.reads) == 1 and isinstance(sink, np.ndarray) and whole:
             if low == 0 or high == extent.size:
                 memory.prefault(sink)  # huge pages rarely cover the two ends of a tensor
-            if not direct:
+            if not direct and len(sink) == size:
                 return size, self._deliver(request, sink[: reader.read(start, sink)], in_place=True)
         buffer = self._buffers.take()
         lead = start % BLOCK if direct else 0
@@ -185,25 +191,36 @@ class _Transfer:
 
     def _deliver(self, request: _Request, data: Bytes, *, in_place: bool) -> list[CorruptError]:
         found = []
-        checked, damage = None, None
+        checked, damage, chunk = None, None, data
+        scratch = self._scratch.take() if self._codec else None
         for read in request.reads:
-            extent, base = read.extent, read.extent.offset - request.start
+            extent, sink = read.extent, None if in_place else read.sink
             start, stop = self._needed(read)
             if checked != (extent, start, stop):
-                checked = (extent, start, stop)
-                if damage := self._check(extent, start, stop, data[base + start : base + stop]):
+                checked, damage = (extent, start, stop), None
+                low, high = _in_file(extent, start, stop)
+                chunk = data[low - request.start : high - request.start]
+                if len(chunk) < high - low:
+                    damage = extent.cut_short()
+                elif len(chunk) < stop - start:
+                    assert self._codec and scratch is not None
+                    packed, chunk = chunk, scratch[: stop - start]
+                    if isinstance(sink, np.ndarray) and len(sink) == len(chunk) and len(request.reads) == 1:
+                        chunk, sink = sink, None
+                    damage = None if self._codec.unpack(packed, chunk) else extent.damaged(start, stop)
+                if damage := damage or self._check(extent, start, stop, chunk):
                     found.append(damage)
-            if damage or in_place or read.sink is None:
+            if damage or sink is None:
                 continue
-            if isinstance(read.sink, np.ndarray):
-                read.sink[:] = data[base + read.start : base + read.stop]
+            if isinstance(sink, np.ndarray):
+                sink[:] = chunk[read.start - start : read.stop - start]
             else:
-                read.sink(data[base + read.start : base + read.stop])
+                sink(chunk[read.start - start : read.stop - start])
+        if scratch is not None:
+            self._scratch.give(scratch)
         return found
 
     def _check(self, extent: Extent, start: int, stop: int, data: Bytes) -> CorruptError | None:
-        if len(data) < stop - start:
-            return extent.cut_short()
         if self._verify and extent.digests is not None:
             at = start // extent.chunk_size * DIGEST_BYTES
             if digest(data) != extent.digests[at : at + DIGEST_BYTES]:
@@ -219,3 +236,11 @@ class _Transfer:
         for damage in result[1]:
             self._on_damage(damage)
         self._meter.advance(result[0])
+
+
+def _in_file(extent: Extent, start: int, stop: int) -> tuple[int, int]:
+    """Where a range of an extent lies. If that is compressed, the range is one chunk."""
+    if extent.bounds is not None:
+        chunk = start // extent.chunk_size
+        start, stop = extent.bounds[chunk : chunk + 2]
+    return extent.offset + start, extent.offset + stop

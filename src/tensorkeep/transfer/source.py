@@ -23,6 +23,11 @@ class Extent:
     start: int = 0
     file: str = ""  # for messages, in a folder
     crc: Crc | None = None  # in a format that has one for all of it instead
+    bounds: list[int] | None = None  # if it is compressed: where its chunks start and end, from `offset`
+
+    @property
+    def stored_size(self) -> int:
+        return self.size if self.bounds is None else self.bounds[-1]
 
     def parts(self) -> "Iterator[Extent]":
         """The runs of bytes that it stands for."""
@@ -30,7 +35,7 @@ class Extent:
 
     def check_present(self) -> "Extent":
         size = self.reader.size
-        if self.size and size is not None and self.offset + self.size > size:
+        if self.size and size is not None and self.offset + self.stored_size > size:
             raise self.cut_short()
         return self
 
@@ -67,6 +72,17 @@ class Source(ABC):
     @abstractmethod
     def extents(self, stored: int) -> list[Extent]:
         """Where a stored tensor lies, in order. Raises `CorruptError` if the bytes are not all there."""
+
+    def all_extents(self) -> Iterator[Extent | CorruptError]:
+        """All that the files hold, and what keeps any of it from being found."""
+        for stored in range(len(self.manifest.tensors)):
+            try:
+                for extent in self.extents(stored):
+                    yield from extent.parts()
+            except ReplacedError:
+                raise
+            except CorruptError as damage:
+                yield damage
 
     def check_length(self) -> None:
         """Refuse a file that is shorter or longer than its index says."""

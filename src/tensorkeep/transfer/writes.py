@@ -4,13 +4,16 @@ So a checksum always describes the bytes in the file, even if a tensor changes d
 """
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkeep import memory
 from tensorkeep.errors import MismatchError, quote
+from tensorkeep.format.codec import Codec, Planes
 from tensorkeep.format.header import CHUNK_BYTES, DIGEST_BYTES, digest
 from tensorkeep.memory import BLOCK, Bytes
 from tensorkeep.stores.base import Writer
@@ -49,16 +52,26 @@ class Run(NamedTuple):
     content: Content
     start: int
     size: int
+    planes: Planes | None = None  # if it is to be compressed
 
 
-class _Window(NamedTuple):
+class Written(NamedTuple):
+    """What a header says of the chunks, in their order."""
+
+    digests: bytearray
+    sizes: list[int]  # as stored
+
+
+@dataclass(slots=True)
+class _Window:
     """Chunks that follow each other in the file, and go there in one write."""
 
-    offset: int
     first_chunk: int
     chunks: list[Run]
     buffer: Bytes
     data: Bytes
+    offset: int | None  # unknown until the chunks before it have been compressed
+    found: Written = field(default_factory=lambda: Written(bytearray(), []))
 
     def parts(self) -> Iterator[tuple[Run, Bytes]]:
         at = 0
@@ -68,72 +81,124 @@ class _Window(NamedTuple):
 
 
 def write_file(
-    writer: Writer, header_size: int, entries: Sequence[Run], seal: Callable[[bytes], bytearray], meter: Meter
+    writer: Writer, header_size: int, entries: Sequence[Run], seal: Callable[[Written], bytearray], meter: Meter
 ) -> None:
-    """Write the entries, and in front of them the header that `seal` makes from their digests.
+    """Write the entries, and in front of them the header that `seal` makes from what was written.
 
     A writer that takes bytes only in order gets the same ones by two passes, of which the first only hashes.
     """
-    digests = bytearray()
+    written = Written(bytearray(), [])
 
-    def record(window: _Window, found: bytes) -> None:
-        digests.extend(found)
-        meter.advance(len(window.data))
+    def record(window: _Window) -> None:
+        written.digests.extend(window.found.digests)
+        written.sizes.extend(window.found.sizes)
+        meter.advance(sum(chunk.size for chunk in window.chunks))
 
-    def compare_and_write(window: _Window, found: bytes) -> None:
+    def compare_and_write(window: _Window) -> None:
         for number, chunk in enumerate(window.chunks):
             at, before = number * DIGEST_BYTES, (window.first_chunk + number) * DIGEST_BYTES
-            if found[at : at + DIGEST_BYTES] != digests[before : before + DIGEST_BYTES]:
+            if (
+                window.found.digests[at : at + DIGEST_BYTES] != written.digests[before : before + DIGEST_BYTES]
+                or window.found.sizes[number] != written.sizes[window.first_chunk + number]
+            ):
                 raise MismatchError(
                     f"{quote(chunk.path)} changed while it was being saved, so the output is incomplete. A file "
                     "object takes two passes: leave the state alone until the save returns, and make each Lazy "
                     "repeatable."
                 )
+        assert window.offset is not None
         writer.write(window.offset, window.data)
-        meter.advance(len(window.data))
+        meter.advance(sum(chunk.size for chunk in window.chunks))
 
-    _each_window(header_size, entries, None if writer.ordered else writer, record)
+    _Pass(header_size, entries, None if writer.ordered else writer, record).run()
     header = memory.aligned(header_size)
-    header[:] = np.frombuffer(seal(bytes(digests)), np.uint8)
+    header[:] = np.frombuffer(seal(written), np.uint8)
     writer.write(0, header)
     meter.advance(header_size)
     if writer.ordered:
-        _each_window(header_size, entries, None, compare_and_write)
+        _Pass(header_size, entries, None, compare_and_write).run()
 
 
-def _each_window(
-    offset: int, entries: Sequence[Run], writer: Writer | None, done: Callable[[_Window, bytes], None]
-) -> None:
-    total = sum(entry.size for entry in entries)
-    buffers = workers.Buffers(min(total, CHUNK_BYTES) + BLOCK)
+class _Pass:
+    """Takes each window through the threads, and tells `done` of them in order, on the caller's thread.
 
-    def windows() -> Iterator[_Window]:
-        at, first_chunk = offset, 0
-        for chunks, size in _batches(entries):
-            buffer = buffers.take()
-            window = _Window(at, first_chunk, chunks, buffer, buffer[at % BLOCK : at % BLOCK + size])
+    A compressed window goes through twice: to be packed and, once its offset is known, to be written.
+    """
+
+    def __init__(
+        self, offset: int, entries: Sequence[Run], writer: Writer | None, done: Callable[[_Window], None]
+    ) -> None:
+        self._end = offset  # of the windows that have their offsets
+        self._entries = entries
+        self._writer = writer
+        self._done = done
+        self._total = sum(entry.size for entry in entries)
+        self._buffers = workers.Buffers(min(self._total, CHUNK_BYTES) + BLOCK)
+        self._codec = Codec() if any(entry.planes for entry in entries) else None
+        self._packed: deque[_Window] = deque()
+
+    def run(self) -> None:
+        threads = min(_THREADS, 1 + self._total // CHUNK_BYTES)
+        for windows in (self._windows(), self._drain()):
+            workers.run(windows, self._work, self._finish, threads=threads, ahead=_AHEAD)
+            if not self._packed:
+                break
+
+    def _drain(self) -> Iterator[_Window]:
+        while self._packed:
+            yield self._packed.popleft()
+
+    def _windows(self) -> Iterator[_Window]:
+        first_chunk = 0
+        for chunks, size in _batches(self._entries):
+            yield from self._drain()
+            buffer = self._buffers.take()
+            if self._codec:
+                window = _Window(first_chunk, chunks, buffer, buffer[:size], None)
+            else:
+                window = _Window(first_chunk, chunks, buffer, buffer[self._end % BLOCK :][:size], self._end)
+                self._end += size
             if not all(chunk.content.any_thread for chunk in chunks):
                 for chunk, out in window.parts():
                     if not chunk.content.any_thread:
                         chunk.content.fill(chunk.start, out)
             yield window
-            at, first_chunk = at + size, first_chunk + len(chunks)
+            first_chunk += len(chunks)
 
-    def work(window: _Window) -> tuple[_Window, bytes]:
-        found = []
-        for chunk, out in window.parts():
-            if chunk.content.any_thread:
-                chunk.content.fill(chunk.start, out)
-            found.append(digest(out))
-        if writer:
-            writer.write(window.offset, window.data)
-        return window, b"".join(found)
+    def _work(self, window: _Window) -> _Window:
+        if not window.found.sizes:
+            for chunk, out in window.parts():
+                if chunk.content.any_thread:
+                    chunk.content.fill(chunk.start, out)
+                window.found.digests.extend(digest(out))
+                window.found.sizes.append(chunk.size)
+            if self._codec:
+                self._pack(self._codec, window)
+        elif window.offset and window.offset % BLOCK:  # a direct write needs its address aligned as its offset is
+            moved = window.buffer[window.offset % BLOCK :][: len(window.data)]
+            moved[:], window.data = window.data, moved
+        if self._writer and window.offset is not None:
+            self._writer.write(window.offset, window.data)
+        return window
 
-    def finish(result: tuple[_Window, bytes]) -> None:
-        done(*result)
-        buffers.give(result[0].buffer)
+    def _pack(self, codec: Codec, window: _Window) -> None:
+        scratch, end = self._buffers.take(), 0
+        for number, (chunk, data) in enumerate(window.parts()):
+            size = window.found.sizes[number] = codec.pack(data, chunk.planes, scratch) if chunk.planes else chunk.size
+            if number:
+                window.data[end : end + size] = data[:size]
+            end += size
+        window.data = window.data[:end]
+        self._buffers.give(scratch)
 
-    workers.run(windows(), work, finish, threads=min(_THREADS, 1 + total // CHUNK_BYTES), ahead=_AHEAD)
+    def _finish(self, window: _Window) -> None:
+        if window.offset is None:
+            window.offset, self._end = self._end, self._end + len(window.data)
+            if self._writer:
+                self._packed.append(window)
+                return
+        self._done(window)
+        self._buffers.give(window.buffer)
 
 
 def _batches(entries: Sequence[Run]) -> Iterator[tuple[list[Run], int]]:
@@ -145,7 +210,7 @@ def _batches(entries: Sequence[Run]) -> Iterator[tuple[list[Run], int]]:
             if filled + size > CHUNK_BYTES:
                 yield batch, filled
                 batch, filled = [], 0
-            batch.append(entry if size == entry.size else Run(entry.path, entry.content, entry.start + at, size))
+            batch.append(entry if size == entry.size else entry._replace(start=entry.start + at, size=size))
             filled += size
     if batch:
         yield batch, filled

@@ -1,0 +1,84 @@
+"""One save: its options checked, and its bytes sent to a file, a folder or a file object, now or in the background."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from tensorkeep import arguments, background
+from tensorkeep.errors import FormatError, naming
+from tensorkeep.locations import Location, Place
+from tensorkeep.native import commit, plan
+from tensorkeep.stores.base import IO
+from tensorkeep.transfer.progress import Meter, Progress, metering
+from tensorkeep.transfer.snapshot import Staging
+from tensorkeep.tree.encode import Encoded
+
+
+class Save:
+    """Encode the state within `naming(save.name)`, and then `run` or `start`."""
+
+    def __init__(
+        self,
+        dest: Location,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        max_file_size: int | str | None = None,
+        compress: bool = False,
+        durable: bool = True,
+        progress: Progress = None,
+        io: IO = "auto",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._place = Place(dest, "write", io, storage_options)
+        self.name = self._place.name
+        self._metadata = arguments.metadata(metadata)
+        self._limit = arguments.file_size(max_file_size)
+        self._compress = compress
+        self._durable = durable
+        self._progress = progress
+
+    def run(self, encoded: Encoded) -> None:
+        # An earlier save that is still under way would otherwise replace this one.
+        background.LONE.settle(only=self._place.identity())
+        self._write(self._plan(encoded))
+
+    def start(self, encoded: Encoded) -> "Future[None]":
+        """Copy the state's bytes, and write the copy on a thread."""
+        with background.LONE.turn():
+            with naming(self.name):
+                copied = plan.snapshot(encoded, Staging())
+            return background.LONE.start(partial(self._write, self._plan(copied)), self.name, self._place.identity())
+
+    def _plan(self, encoded: Encoded) -> commit.Job:
+        """All that can be refused is refused here, and a relative path is resolved."""
+        place, limit = self._place, self._limit
+        with naming(self.name):
+            kind = place.kind(to_write=True)
+            if kind == "stream" and limit is not None:
+                raise ValueError("max_file_size= makes a folder, and so needs the path of one")
+            if kind == "folder" and limit is None:
+                raise FormatError(
+                    "this names a folder, and a save would make it a file. Pass max_file_size=, or a file's path."
+                )
+            if kind == "file" and limit is not None:
+                raise FormatError(
+                    "this is a file, and max_file_size= would make it a folder. Remove it, or use a new path."
+                )
+            if limit is not None:
+                files = plan.data_files(encoded, range(len(encoded.items)), limit, self._compress)
+                folder = commit.FolderSave(encoded.manifest, files, self._metadata, self._compress)
+                return partial(folder.write, place.folder(durable=self._durable))
+            file = plan.single_file(encoded, self._metadata, self._compress)
+            if kind == "stream":
+                return partial(self._write_stream, file)
+            return partial(commit.write_file, *place.file(durable=self._durable), file)
+
+    def _write(self, job: commit.Job) -> None:
+        with naming(self.name), metering(self._progress, "saving") as meter:
+            job(meter)
+
+    def _write_stream(self, file: plan.FilePlan, meter: Meter) -> None:
+        with self._place.stream(durable=self._durable) as writer:
+            meter.expect(file.work(writer))
+            file.write(writer, meter)
