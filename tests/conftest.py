@@ -18,3 +18,8 @@ def path(tmp_path):
 def layout(request):
     """The options of a save, for each of the two shapes that a checkpoint has on disk."""
     return request.param
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "run"

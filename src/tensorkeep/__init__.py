@@ -17,6 +17,7 @@ from tensorkeep.errors import (
     UnsupportedError,
 )
 from tensorkeep.rng import RNG
+from tensorkeep.series import Series
 from tensorkeep.tree.opaque import Opaque
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "LimitError",
     "MismatchError",
     "Opaque",
+    "Series",
     "TensorkeepError",
     "TensorkeepWarning",
     "UnsupportedError",

@@ -8,7 +8,7 @@ from tensorkeep import arguments, restoring
 from tensorkeep.arrays import cast
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import CorruptError, naming, printable, warn
-from tensorkeep.locations import Location, Place
+from tensorkeep.locations import Location, Place, StorageOptions
 from tensorkeep.saving import Save
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer import reads
@@ -33,19 +33,21 @@ def save(
     durable: bool = True,
     progress: Progress = None,
     io: IO = "auto",
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save a state. A path is replaced in one step, and holds either the old checkpoint or the new one.
 
     Args:
         state: Any nesting of containers, tensors and objects. An object with `state_dict()` and
             `load_state_dict()` is saved as its state dict.
-        dest: A path, or a binary file object, which need not be seekable.
+        dest: A path, a URL, or a binary file object, which need not be seekable.
         metadata: Strings to keep in the header, as in safetensors.
         max_file_size: Write a folder whose data files have at most this size: bytes, or text such as "5GB".
         compress: Store the tensors losslessly in less room, where no stock reader can use them.
         durable: Return only once the checkpoint would survive a power cut.
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
+        storage_options: Settings for an object store, beyond its standard environment variables.
 
     Raises:
         UnsupportedError: A value cannot be stored. Nothing has been written.
@@ -59,6 +61,7 @@ def save(
         durable=durable,
         progress=progress,
         io=io,
+        storage_options=storage_options,
     )
     with naming(job.name):
         job.run(encode(state))
@@ -74,6 +77,7 @@ def save_async(
     durable: bool = True,
     progress: Progress = None,
     io: IO = "auto",
+    storage_options: StorageOptions = None,
 ) -> "Future[None]":
     """Copy a state, and save the copy on a thread. The options are those of `save`.
 
@@ -88,6 +92,7 @@ def save_async(
         durable=durable,
         progress=progress,
         io=io,
+        storage_options=storage_options,
     )
     with naming(job.name):
         return job.start(encode(state))
@@ -109,31 +114,33 @@ def load(
     format: str | None = None,
     progress: Progress = None,
     io: IO = "auto",
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Load a state as it was saved: types, key order, bits, strides and ties.
 
     Args:
-        source: A path, or a binary file object, which need not be seekable.
+        source: A path, a URL, or a binary file object, which need not be seekable.
         subtree: Return only the part at this path, such as "model".
         only: Keep only the leaves whose path matches one of these globs.
         rename: `{old_prefix: new_prefix}`, or a function from a path to a new one or to None.
-        device: Where torch tensors go. By default, the CPU.
+        device: Where tensors go: a torch device, or a JAX device or sharding. By default, torch's go to the CPU.
         dtype: Cast floating tensors of 16 bits or more, except 0-d ones and those inside objects.
-        framework: "numpy" or "torch". By default, each tensor returns in the one that saved it.
+        framework: "numpy", "torch" or "jax". By default, each tensor returns in the one that saved it.
         mmap: Map the file copy-on-write, and so read it only as it is used.
         verify: Check every byte against its checksum. By default yes, except for what is mapped.
         allow: Classes, functions or dotted names that may be built. Any other object is an `Opaque`.
         trust: Build anything, as pickle would. A file can then run any code.
-        format: "tensorkeep" or "safetensors". By default, the content tells.
+        format: The name of one, such as "torch". By default, the content tells.
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
+        storage_options: Settings for an object store, beyond its standard environment variables.
 
     Raises:
         CorruptError: The checkpoint is damaged.
         FormatError: It is not a checkpoint, or it comes from a newer release.
         MismatchError: `subtree` or `only` matches nothing, `rename` collides, or `dtype` overflows.
     """
-    place, permit = Place(source, "read", io), Permit(allow, trust=trust)
+    place, permit = Place(source, "read", io, storage_options), Permit(allow, trust=trust)
     target_device = arguments.device(device, framework)
     target_dtype = None if dtype is None else cast.parse_target(dtype)
     globs = only if only is None or isinstance(only, str) else list(only)
@@ -169,12 +176,13 @@ def restore(
     trust: bool = False,
     progress: Progress = None,
     io: IO = "auto",
+    storage_options: StorageOptions = None,
 ) -> T:
     """Fill `target` in place from a checkpoint, and return it. What is immutable in it is rebuilt.
 
     Args:
         target: A state like the saved one: containers of models, optimizers, tensors and plain values.
-        source: A path, or a binary file object, which need not be seekable.
+        source: A path, a URL, or a binary file object, which need not be seekable.
         subtree: Restore from the part at this path, such as "model".
         skip: Globs of paths that are neither read nor changed.
         rename: `{old_prefix: new_prefix}`, or a function from a saved path to the target's or to None.
@@ -184,12 +192,13 @@ def restore(
         trust: Build anything, as pickle would. A file can then run any code.
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
+        storage_options: Settings for an object store, beyond its standard environment variables.
 
     Raises:
         MismatchError: The target does not fit. It lists every difference, and nothing has changed.
         CorruptError: The checkpoint is damaged. It says so if the target may be partly written.
     """
-    place, permit = Place(source, "read", io), Permit(allow, trust=trust)
+    place, permit = Place(source, "read", io, storage_options), Permit(allow, trust=trust)
     target_dtype = None if dtype is None else cast.parse_target(dtype)
     globs = [skip] if isinstance(skip, str) else list(skip)
 
@@ -203,12 +212,12 @@ def restore(
     return place.read(None, fill, hold=True)
 
 
-def open(source: Location, *, format: str | None = None, io: IO = "auto") -> Checkpoint:
+def open(source: Location, *, format: str | None = None, io: IO = "auto", storage_options: StorageOptions = None) -> Checkpoint:
     """Read a checkpoint's index, and leave its tensors to be read or sliced on demand.
 
     A file object that cannot seek keeps in memory what has been read past, until the checkpoint is closed.
     """
-    place = Place(source, "read", io)
+    place = Place(source, "read", io, storage_options)
     with naming(place.name):
         opened = place.open(format, hold=True)
         try:
@@ -219,7 +228,7 @@ def open(source: Location, *, format: str | None = None, io: IO = "auto") -> Che
     return Checkpoint(opened)
 
 
-def verify(source: Location, *, progress: Progress = None, io: IO = "auto") -> None:
+def verify(source: Location, *, progress: Progress = None, io: IO = "auto", storage_options: StorageOptions = None) -> None:
     """Read every byte of a checkpoint, in little memory.
 
     Raises:
@@ -235,4 +244,4 @@ def verify(source: Location, *, progress: Progress = None, io: IO = "auto") -> N
         if not opened.has_checksums:
             warn(f"{printable(opened.name)}: {opened.format} has no checksums, so only its structure was checked.")
 
-    Place(source, "read", io).read(None, survey)
+    Place(source, "read", io, storage_options).read(None, survey)

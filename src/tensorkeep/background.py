@@ -66,13 +66,18 @@ class Lane:
             self.settle()
             yield
 
-    def settle(self, only: Hashable = None) -> None:
-        """Wait for the save in flight, or `only` for one with that key, and raise its failure."""
+    def join(self) -> None:
+        """Wait for the save in flight, and leave its failure for `settle`."""
         for flight, thread in self._last[:]:
-            if only not in (None, flight.key):
-                return
             if thread.is_alive():  # which it is not in a forked child
                 Future.exception(flight)
+
+    def settle(self, only: Hashable = None) -> None:
+        """Wait for the save in flight, or `only` for one with that key, and raise its failure."""
+        for flight, _ in self._last[:]:
+            if only not in (None, flight.key):
+                return
+            self.join()
             error, flight.untold = flight.untold, None
             if error:
                 note = f"This came from the earlier, asynchronous save to {printable(flight.name)}."

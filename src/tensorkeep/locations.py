@@ -4,24 +4,29 @@ import io
 import os
 import re
 import stat
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import IO as FileObject
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 
 from tensorkeep import foreign
 from tensorkeep.errors import FormatError, UnsupportedError, naming
 from tensorkeep.format import strangers
-from tensorkeep.native import reader
+from tensorkeep.native import commit, reader
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores import stream
-from tensorkeep.stores.base import IO, Store, Writer
+from tensorkeep.stores.base import IO, Store
 from tensorkeep.stores.local import LocalStore
 from tensorkeep.transfer.prefix import Prefix
+from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import ReplacedError, Source
 
 Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | FileObject[bytes] | io.IOBase
 
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+FileWriter: TypeAlias = Callable[[commit.Writable, Meter], None]
 T = TypeVar("T")
 _ATTEMPTS = 5
 _FORMATS = ("tensorkeep", *foreign.FORMATS)
@@ -32,7 +37,7 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 class Place:
     """A path or a binary file object."""
 
-    def __init__(self, location: Any, method: str, mode: IO = "auto", options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, location: Any, method: str, mode: IO = "auto", options: StorageOptions = None) -> None:
         """`method` is what a file object must have: "read" or "write"."""
         if mode not in get_args(IO):
             raise ValueError(f"io must be 'auto', 'direct' or 'buffered', not {mode!r}")
@@ -82,6 +87,10 @@ class Place:
         """Equal for two spellings of one place."""
         return os.path.realpath(self.name) if self._file is None else id(self._file)
 
+    def resolved(self) -> Path | str:
+        """A spelling of a folder that a change of directory does not affect. A URL stays a string."""
+        return Path(os.path.realpath(self.name))
+
     def folder(self, *, durable: bool = True) -> Store:
         return LocalStore(os.path.realpath(self.name), self._mode, durable=durable)
 
@@ -90,11 +99,20 @@ class Place:
         folder, name = os.path.split(os.path.realpath(self.name))
         return LocalStore(folder, self._mode, durable=durable), name
 
-    @contextmanager
-    def stream(self, *, durable: bool = True) -> Iterator[Writer]:
+    def is_ordered(self) -> bool:
+        """Whether a file that is written here takes its bytes only in order."""
+        return self.kind(to_write=True) == "stream" or self.file()[0].ordered
+
+    def file_writer(self, *, durable: bool = True) -> FileWriter:
+        """What writes one file here: atomically, unless this is a stream."""
+        if self.kind(to_write=True) == "stream":
+            return partial(self._write_stream, durable)
+        return partial(commit.write_file, *self.file(durable=durable))
+
+    def _write_stream(self, durable: bool, written: commit.Writable, meter: Meter) -> None:
         with nullcontext(self._file) if self._file is not None else io.FileIO(self.name, "w") as file:
             writer = stream.StreamWriter(file)
-            yield writer
+            written.write(writer, meter)
             writer.finish(durable=durable)
 
     def kind(self, *, to_write: bool) -> Literal["stream", "file", "folder", "missing"]:
@@ -133,7 +151,7 @@ class Place:
         store = self.folder()
         if format == "tensorkeep" or (format is None and reader.is_ours(store)):
             return reader.open_folder(self.name, store)
-        if source := foreign.open_folder(self.name, store, format):
+        if source := foreign.open_folder(self.name, store, format, _open_shard):
             return source
         if format:
             raise _not_of_format("folder", format)
@@ -143,7 +161,7 @@ class Place:
         if format in (None, "tensorkeep") and prefix.is_ours():
             return reader.NativeSource(self.name, prefix, self._folder_around)
         offer = foreign.Offer(self.name, prefix, self._beside)
-        source = foreign.open_file(offer, None if format == "tensorkeep" else format)
+        source = foreign.open_file(offer, None if format == "tensorkeep" else format, _open_shard)
         if source is None and format not in (None, "tensorkeep"):
             raise _not_of_format("file", format)
         if source is None:
@@ -162,10 +180,18 @@ class Place:
 
     def _folder_around(self) -> Store:
         if self.kind(to_write=False) != "file":
-            raise FormatError("this is only the manifest of a checkpoint folder. Give the path of the folder.")
+            _no_folder()
         # In a download cache, every file of the folder is a link of its own to somewhere else.
         manifest = self.name if os.path.basename(self.name) == MANIFEST else os.path.realpath(self.name)
         return LocalStore(os.path.realpath(os.path.dirname(manifest)), self._mode)
+
+
+def _open_shard(offer: foreign.Offer) -> Source:
+    return reader.NativeSource(offer.name, offer.prefix, _no_folder)
+
+
+def _no_folder() -> NoReturn:
+    raise FormatError("this is only the manifest of a checkpoint folder. Give the path of the folder.")
 
 
 def _not_of_format(kind: str, format: str | None) -> FormatError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkeep import arguments, background
 from tensorkeep.errors import FormatError, naming
-from tensorkeep.locations import Location, Place
+from tensorkeep.locations import FileWriter, Location, Place, StorageOptions
 from tensorkeep.native import commit, plan
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer.progress import Meter, Progress, metering
@@ -28,7 +28,7 @@ class Save:
         durable: bool = True,
         progress: Progress = None,
         io: IO = "auto",
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._place = Place(dest, "write", io, storage_options)
         self.name = self._place.name
@@ -70,15 +70,12 @@ class Save:
                 folder = commit.FolderSave(encoded.manifest, files, self._metadata, self._compress)
                 return partial(folder.write, place.folder(durable=self._durable))
             file = plan.single_file(encoded, self._metadata, self._compress)
-            if kind == "stream":
-                return partial(self._write_stream, file)
-            return partial(commit.write_file, *place.file(durable=self._durable), file)
+            return partial(self._write_file, file, place.file_writer(durable=self._durable), place.is_ordered())
 
     def _write(self, job: commit.Job) -> None:
         with naming(self.name), metering(self._progress, "saving") as meter:
             job(meter)
 
-    def _write_stream(self, file: plan.FilePlan, meter: Meter) -> None:
-        with self._place.stream(durable=self._durable) as writer:
-            meter.expect(file.work(writer))
-            file.write(writer, meter)
+    def _write_file(self, file: plan.FilePlan, write: FileWriter, ordered: bool, meter: Meter) -> None:
+        meter.expect(file.work(ordered))
+        write(file, meter)

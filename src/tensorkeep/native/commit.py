@@ -6,21 +6,29 @@ live writer, or a manifest that could still be the one on disk, needs it. No wri
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from tensorkeep.errors import FormatError, TensorkeepError, quote
 from tensorkeep.format.manifest import DataFile, Manifest
-from tensorkeep.native import folder, plan, reader
+from tensorkeep.native import folder, index, plan
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.native.plan import FilePlan
-from tensorkeep.stores.base import Store
+from tensorkeep.stores.base import Store, Writer
 from tensorkeep.transfer.progress import Meter
 
 Job: TypeAlias = Callable[[Meter], None]
 
 
-def write_file(store: Store, name: str, file: FilePlan, meter: Meter) -> None:
-    meter.expect(file.work(store))
+class Writable(Protocol):
+    """A file of any format. It may end short of `size` unless that is `exact`."""
+
+    size: int
+    exact: bool
+
+    def write(self, writer: Writer, meter: Meter) -> None: ...
+
+
+def write_file(store: Store, name: str, file: Writable, meter: Meter) -> None:
     draft = store.draft(name)
     try:
         draft.begin()
@@ -54,7 +62,7 @@ class FolderSave:
         _sweep(store, None)
 
     def _write(self, store: Store, meter: Meter) -> None:
-        meter.expect(sum(file.work(store) for file in (self._manifest_plan, *self._files)))
+        meter.expect(sum(file.work(store.ordered) for file in (self._manifest_plan, *self._files)))
         # The manifest's draft comes first: while it is held, this save's data files are not litter.
         draft = store.draft(MANIFEST)
         try:
@@ -98,7 +106,7 @@ def _sweep(store: Store, own_token: str | None) -> None:
         dead = {token for token in set(tokens.values()) - {own_token} if token and store.reap(MANIFEST, token)}
         litter = {name for name, token in tokens.items() if token in dead and folder.data_token(name)}
         if litter:
-            litter -= reader.files_in_use(store)
+            litter -= {file.name for file in index.data_files(store)}
     except (OSError, TensorkeepError):
         litter = set()
     # The manifest that we read may be another writer's, and not yet durable. And our own draft must be

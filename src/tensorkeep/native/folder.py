@@ -1,4 +1,4 @@
-"""The names in a checkpoint folder."""
+"""The names in a checkpoint folder, and those of the steps of a series."""
 
 import re
 
@@ -6,6 +6,16 @@ from tensorkeep.stores.base import Store
 
 MANIFEST = "manifest.tensorkeep"
 _DATA_FILE = re.compile(r"data-([0-9a-f]{16})-[0-9]{5,12}\.safetensors")
+_STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,19})")
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(name: str) -> int | None:
+    match = _STEP.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def data_name(token: str, number: int) -> str:

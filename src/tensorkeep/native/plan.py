@@ -53,9 +53,9 @@ class FilePlan:
         self.size = len(self.header) + sum(sizes)
         self.checksum = ""  # of the header, once the file is written
 
-    def work(self, writer: Writer | Store) -> int:
+    def work(self, ordered: bool) -> int:
         """The bytes that writing it counts as progress. Where they go only in order, the entries pass twice."""
-        return 2 * self.size - len(self.header) if writer.ordered else self.size
+        return 2 * self.size - len(self.header) if ordered else self.size
 
     def write(self, writer: Writer, meter: Meter) -> None:
         writes.write_file(writer, len(self.header), self._runs, self._seal, meter)

@@ -5,23 +5,18 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-import numpy as np
-
 from tensorkeep import dtypes
 from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
-from tensorkeep.format import container, header, limits, paths, strangers
-from tensorkeep.format import manifest as manifests
+from tensorkeep.format import container, paths
 from tensorkeep.format.check import check
 from tensorkeep.format.header import Header
 from tensorkeep.format.manifest import DataFile, Manifest, Piece, Stored, malformed
 from tensorkeep.format.schedule import CircularError
-from tensorkeep.native import folder
+from tensorkeep.native import folder, index
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores.base import Reader, Store
 from tensorkeep.stores.reopening import MOST_HELD_OPEN, Reopening
-from tensorkeep.transfer import gather, reads
 from tensorkeep.transfer.prefix import Prefix
-from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Extent, ReplacedError, Source
 
 
@@ -31,10 +26,10 @@ class NativeSource(Source):
 
     def __init__(self, name: str, prefix: Prefix, store: Callable[[], Store]) -> None:
         """`store` gives the folder that the file lies in, should it turn out to be a folder's manifest."""
-        self._header = _read_header(prefix)
+        self._header = index.read_header(prefix)
         super().__init__(name, prefix.reader, self._header.size + self._header.data_size)
         self.metadata = self._header.metadata
-        self.manifest = _read_manifest(prefix.reader, self._header)
+        self.manifest = index.read_manifest(prefix.reader, self._header)
         _check(self.manifest, self._header.description.manifest_entry)
         self._lock = threading.Lock()
         self._readers: dict[int, Reader | None] = {}
@@ -49,12 +44,12 @@ class NativeSource(Source):
         found = []
         for piece, end in zip(tensor.pieces, ends, strict=True):
             if self.manifest.files is None:
-                name, reader, index = "", self.reader, self._header
+                name, reader, held = "", self.reader, self._header
             else:
                 name = self.manifest.files[piece.file].name
-                reader, index = self._data_file(piece)
-            extent = _extent(reader, index, piece.entry)
-            if extent.size != end - piece.start or not _reads_alike(tensor, piece.entry, index.entries[piece.entry]):
+                reader, held = self._data_file(piece)
+            extent = index.extent_of(reader, held, piece.entry)
+            if extent.size != end - piece.start or not _reads_alike(tensor, piece.entry, held.entries[piece.entry]):
                 raise malformed(f"{tensor_at(extent.path)} and its entry differ")
             extent.start, extent.file = piece.start, name
             found.append(extent.check_present())
@@ -99,7 +94,7 @@ class NativeSource(Source):
         reader = self._readers[number]
         if reader is None:
             raise _missing()
-        found = _read_header(Prefix(reader))
+        found = index.read_header(Prefix(reader))
         if found.checksum != file.checksum:
             raise CorruptError("it belongs to another checkpoint. Copy the whole folder again.")
         if found.size + found.data_size != file.size or (reader.size or 0) > file.size:
@@ -115,8 +110,7 @@ class NativeSource(Source):
 
     def _refuse_if_replaced(self) -> None:
         try:
-            with closing(self._store.open(MANIFEST)) as current:
-                replaced = _read_header(Prefix(current)).checksum != self._header.checksum
+            replaced = index.header_of(self._store, MANIFEST).checksum != self._header.checksum
         except (FileNotFoundError, CorruptError):
             return
         if replaced:
@@ -141,16 +135,6 @@ def open_folder(name: str, store: Store) -> NativeSource:
         return source
 
 
-def files_in_use(store: Store) -> set[str]:
-    """The data files that a folder's manifest names now."""
-    try:
-        reader = store.open(MANIFEST)
-    except FileNotFoundError:
-        return set()
-    with closing(reader):
-        return {file.name for file in _read_manifest(reader, _read_header(Prefix(reader))).files or ()}
-
-
 def _no_manifest(name: str, store: Store) -> Exception:
     names = store.names()
     if MANIFEST in names:
@@ -161,6 +145,8 @@ def _no_manifest(name: str, store: Store) -> Exception:
         )
     if any(map(folder.data_token, names)):
         return CorruptError(f"this folder has data files, but its {MANIFEST} is missing. Copy the whole folder again.")
+    if any(folder.step_of(file) is not None for file in names):
+        return FormatError("this is a series of checkpoints. Use tensorkeep.Series, or give the path of one step.")
     kind = "a plain folder" if names else "an empty folder"
     return FormatError(f"this is {kind}, not a checkpoint: it has no {MANIFEST}. Give the path of a checkpoint.")
 
@@ -169,54 +155,10 @@ def _missing() -> CorruptError:
     return CorruptError("it is missing. Copy the whole folder again.")
 
 
-def _read_header(prefix: Prefix) -> Header:
-    if not prefix.is_ours():  # only in a folder, where the name says that it should be
-        raise CorruptError(str(strangers.explain(bytes(prefix.first(strangers.LOOK_BYTES)))))
-    raw = prefix.header()
-    if raw is not None:
-        return header.parse(raw)
-    length, size = prefix.declared_length(), prefix.reader.size
-    if size is not None and length <= limits.HEADER_BYTES and size <= container.LENGTH_BYTES + length:
-        raise CorruptError(
-            f"the file is cut short within its header, after {size:,} bytes, or the header's length is damaged. "
-            "Copy it again."
-        )
-    raise CorruptError("the header's length is damaged. Use another copy of the checkpoint.")
-
-
-def _extent(reader: Reader, found: Header, name: str) -> Extent:
-    entry = found.entries.get(name)
-    if entry is None:
-        raise malformed(f"the entry {quote(name)} is missing")
-    offset, chunk_size = found.size + entry.data_offsets[0], found.description.chunk_size
-    size, bounds = found.packings.get(name, (entry.size, None))
-    if size == entry.size:  # no chunk has shrunk
-        bounds = None
-    elif not name.startswith(paths.RESERVED):
-        raise malformed(f"the entry {quote(name)} is compressed under a tensor's own name")
-    return Extent(paths.entry_path(name), reader, offset, size, chunk_size, found.digests[name], bounds=bounds)
-
-
 def _reads_alike(tensor: Stored, name: str, entry: container.Entry) -> bool:
     """Whether a stock reader, which sees the entry alone, gets the same tensor as we do."""
     expected = container.entry_type(dtypes.lookup(tensor.dtype), tensor.shape)
     return name.startswith(paths.RESERVED) or expected == (entry.dtype, entry.shape)
-
-
-def _read_manifest(reader: Reader, found: Header) -> Manifest:
-    name = found.description.manifest_entry
-    if name is None:
-        if found.manifest is None:
-            raise FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")
-        return manifests.decode(found.manifest)
-    extent = _extent(reader, found, name)
-    if extent.offset != found.size or extent.bounds:
-        raise container.malformed("the manifest is not the first entry, or is compressed")
-    manifests.check_size(extent.size)
-    text = np.empty(extent.size, np.uint8)
-    if reads.survey(gather.gather_range([extent], 0, text), Meter()):
-        raise CorruptError("the manifest is damaged or cut short. Use another copy of the checkpoint.")
-    return manifests.decode(text.data)
 
 
 def _check(manifest: Manifest, own_entry: str | None) -> None:
@@ -224,11 +166,9 @@ def _check(manifest: Manifest, own_entry: str | None) -> None:
         check(manifest)
     except CircularError:
         raise malformed("a value is among its own arguments") from None
-    files = [file.name for file in manifest.files or ()]
-    if len(set(files)) < len(files) or not all(map(folder.data_token, files)):
-        raise malformed("it names a file that is not a data file of its own folder")
+    index.check_names(manifest.files or [])
     pieces = [(piece.file, piece.entry) for tensor in manifest.tensors for piece in tensor.pieces]
-    count = 1 if manifest.files is None else len(files)
+    count = 1 if manifest.files is None else len(manifest.files)
     # Two tensors in one entry would let a small file claim any amount of memory.
     if len({*pieces} - {(0, own_entry)}) < len(pieces) or any(file >= count for file, _ in pieces):
         raise malformed("its pieces share an entry, or lie in no file")

@@ -72,7 +72,8 @@ def survey(reads: Iterable[Read], meter: Meter) -> list[CorruptError]:
 
 def find_damage(source: Source, meter: Meter) -> list[str]:
     """Read all of a source, and say what is wrong with it."""
-    found, wanted = [], []
+    found = []
+    wanted: list[Read] = []
     for extent in source.all_extents():
         if isinstance(extent, CorruptError):
             found.append(extent)

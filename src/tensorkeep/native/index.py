@@ -1,0 +1,93 @@
+"""Reads what one file of ours says about itself. Nothing is believed before its checksum has passed."""
+
+from contextlib import closing
+
+import numpy as np
+
+from tensorkeep.errors import CorruptError, FormatError, quote
+from tensorkeep.format import container, header, limits, paths, strangers
+from tensorkeep.format import manifest as manifests
+from tensorkeep.format.header import Header
+from tensorkeep.format.manifest import DataFile, Manifest, malformed
+from tensorkeep.native import folder
+from tensorkeep.stores.base import Reader, Store
+from tensorkeep.transfer import gather, reads
+from tensorkeep.transfer.prefix import Prefix
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import Extent
+
+
+def read_header(prefix: Prefix) -> Header:
+    if not prefix.is_ours():  # only in a folder, where the name says that it should be
+        raise CorruptError(str(strangers.explain(bytes(prefix.first(strangers.LOOK_BYTES)))))
+    raw = prefix.header()
+    if raw is not None:
+        return header.parse(raw)
+    length, size = prefix.declared_length(), prefix.reader.size
+    if size is not None and length <= limits.HEADER_BYTES and size <= container.LENGTH_BYTES + length:
+        raise CorruptError(
+            f"the file is cut short within its header, after {size:,} bytes, or the header's length is damaged. "
+            "Copy it again."
+        )
+    raise CorruptError("the header's length is damaged. Use another copy of the checkpoint.")
+
+
+def extent_of(reader: Reader, found: Header, name: str) -> Extent:
+    entry = found.entries.get(name)
+    if entry is None:
+        raise malformed(f"the entry {quote(name)} is missing")
+    offset, chunk_size = found.size + entry.data_offsets[0], found.description.chunk_size
+    size, bounds = found.packings.get(name, (entry.size, None))
+    if size == entry.size:  # no chunk has shrunk
+        bounds = None
+    elif not name.startswith(paths.RESERVED):
+        raise malformed(f"the entry {quote(name)} is compressed under a tensor's own name")
+    return Extent(paths.entry_path(name), reader, offset, size, chunk_size, found.digests[name], bounds=bounds)
+
+
+def read_manifest(reader: Reader, found: Header) -> Manifest:
+    name = found.description.manifest_entry
+    if name is None:
+        if found.manifest is None:
+            raise FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")
+        return manifests.decode(found.manifest)
+    extent = extent_of(reader, found, name)
+    if extent.offset != found.size or extent.bounds:
+        raise container.malformed("the manifest is not the first entry, or is compressed")
+    manifests.check_size(extent.size)
+    text = np.empty(extent.size, np.uint8)
+    if reads.survey(gather.gather_range([extent], 0, text), Meter()):
+        raise CorruptError("the manifest is damaged or cut short. Use another copy of the checkpoint.")
+    return manifests.decode(text.data)
+
+
+def header_of(store: Store, name: str) -> Header:
+    with closing(store.open(name)) as reader:
+        return read_header(Prefix(reader))
+
+
+def data_files(store: Store) -> list[DataFile]:
+    """Those that a folder's manifest names now."""
+    try:
+        reader = store.open(folder.MANIFEST)
+    except FileNotFoundError:
+        return []
+    with closing(reader):
+        files = read_manifest(reader, read_header(Prefix(reader))).files or []
+    check_names(files)
+    return files
+
+
+def check_names(files: list[DataFile]) -> None:
+    names = {file.name for file in files}
+    if len(names) < len(files) or not all(map(folder.data_token, names)):
+        raise malformed("it names a file that is not a data file of its own folder")
+
+
+def is_sound(store: Store, name: str, checksum: str) -> bool:
+    """Read all of a data file."""
+    with closing(store.open(name)) as reader:
+        found = read_header(Prefix(reader))
+        extents = [extent_of(reader, found, entry) for entry in found.entries]
+        whole = found.checksum == checksum and reader.size == found.size + found.data_size
+        return whole and not reads.survey((one for each in extents for one in reads.cut(each, 0, each.size)), Meter())
