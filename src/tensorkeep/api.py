@@ -212,7 +212,9 @@ def restore(
     return place.read(None, fill, hold=True)
 
 
-def open(source: Location, *, format: str | None = None, io: IO = "auto", storage_options: StorageOptions = None) -> Checkpoint:
+def open(
+    source: Location, *, format: str | None = None, io: IO = "auto", storage_options: StorageOptions = None
+) -> Checkpoint:
     """Read a checkpoint's index, and leave its tensors to be read or sliced on demand.
 
     A file object that cannot seek keeps in memory what has been read past, until the checkpoint is closed.
@@ -228,7 +230,9 @@ def open(source: Location, *, format: str | None = None, io: IO = "auto", storag
     return Checkpoint(opened)
 
 
-def verify(source: Location, *, progress: Progress = None, io: IO = "auto", storage_options: StorageOptions = None) -> None:
+def verify(
+    source: Location, *, progress: Progress = None, io: IO = "auto", storage_options: StorageOptions = None
+) -> None:
     """Read every byte of a checkpoint, in little memory.
 
     Raises:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 from tensorkeep import arguments, background
 from tensorkeep.errors import FormatError, naming
