@@ -1,4 +1,5 @@
 import io
+import re
 import zipfile
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorkeep as tk
 
 from support import classes
 from support.compare import assert_same
+from support.process import TESTS
 from support.streams import Counting, Pipe
 from support.verbs import assert_cuts_are_refused, assert_reads, assert_streams
 
@@ -96,7 +98,30 @@ def test_no_flipped_bit_in_an_npz_file_changes_a_value(save):
         assert_same(state, loaded)
 
 
+def test_headers_that_would_take_long_to_parse_are_refused():
+    def padded(size):
+        text = b"{'descr': '<f4', 'fortran_order': False, 'shape': (0,)}".ljust(size)
+        return b"\x93NUMPY\2\0" + size.to_bytes(4, "little") + text
+
+    with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name in "abcd":
+            zipped.writestr(f"{name}.npy", padded(200_000))
+    assert tk.load(io.BytesIO(padded(200_000))).shape == (0,)
+    for data in (padded(300_000), archive.getvalue()):
+        with pytest.raises(tk.LimitError, match="header"):
+            tk.load(io.BytesIO(data))
+
+
 def test_a_cut_file_is_refused():
     for data in (written(np.save, GRID), written(np.save, ARRAYS["big"]), written(np.save, OBJECTS)):
         assert_cuts_are_refused(data)
     assert_cuts_are_refused(written(np.savez, a=GRID))
+
+
+def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+    (block,) = re.findall(
+        r"```python\n(.*?)```", (TESTS.parent / "docs/other-formats.md").read_text("utf-8"), re.DOTALL
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(block, {})
+    assert_same(tk.load("old.npz"), tk.load("new.tk"))

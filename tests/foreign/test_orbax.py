@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore
 from orbax.checkpoint import msgpack_utils, v1
 
 import tensorkeep as tk
@@ -142,8 +143,6 @@ def test_metadata_can_neither_leave_the_folder_nor_claim_more_than_it_holds(path
 
 
 def test_a_chunk_is_decoded_once_however_it_is_read(path, tmp_path):
-    import tensorstore
-
     def files_read():
         (metric,) = tensorstore.experimental_collect_matching_metrics("/tensorstore/kvstore/file/open_read")
         return metric["values"][0]["value"]
@@ -161,3 +160,23 @@ def test_without_tensorstore_the_error_gives_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(tk.UnsupportedError, match=r"pip install '\.\[orbax\]'"):
         tk.load(path)
+
+
+@pytest.mark.parametrize("lead", ["d/", "../outside/", "{}/outside/"])
+def test_an_ocdbt_index_cannot_take_data_from_outside_the_folder(path, tmp_path, lead):
+    save(path, {"w": GRID})
+    context = tensorstore.Context()
+    spec = {"driver": "ocdbt", "base": "memory://", "value_data_prefix": lead.format(tmp_path)}
+    forged = tensorstore.KvStore.open({**spec, "config": {"max_inline_value_bytes": 0}}, context=context).result()
+    real = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{path}/"}).result()
+    for key in real.list().result():
+        forged[key] = real[key]
+    for key in forged.base.list().result():
+        (file := path / key.decode()).parent.mkdir(exist_ok=True)
+        file.write_bytes(forged.base[key])
+    if lead == "d/":
+        assert_same({"w": GRID}, tk.load(path))
+    else:
+        assert any((tmp_path / "outside").iterdir())
+        with pytest.raises(tk.CorruptError):
+            tk.load(path)

@@ -3,9 +3,11 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from flax import serialization
 from huggingface_hub import save_torch_state_dict
 
 import tensorkeep as tk
@@ -66,7 +68,7 @@ def test_shards_of_ours_are_read_checked(model):
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "Consolidated.SAFETENSORS", "best.pt"])
 def test_a_folder_with_one_weights_file_is_that_file(tmp_path, name):
     tk.save(STATE, tmp_path / name)
-    for other in ("training_args.bin", "optimizer.pt", f"._{name}"):
+    for other in ("config.json", "training_args.bin", "optimizer.pt", f"._{name}"):
         (tmp_path / other).write_bytes(b"other")
     assert_same(STATE, tk.load(tmp_path))
     (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
@@ -75,6 +77,23 @@ def test_a_folder_with_one_weights_file_is_that_file(tmp_path, name):
     (tmp_path / name).unlink()
     with pytest.raises(tk.FormatError, match="a plain folder"):
         tk.load(tmp_path)
+
+
+def test_a_stray_file_of_some_other_checkpoint_is_not_taken_for_all_of_it(tmp_path):
+    torch.save({"step": 1}, tmp_path / "common.pt")
+    assert tk.load(tmp_path) == {"step": 1}
+    (tmp_path / "rank0.data").touch()
+    with pytest.raises(tk.FormatError, match="a plain folder"):
+        tk.load(tmp_path)
+
+
+def test_flax_shards_are_joined_into_one_tree(tmp_path):
+    leaves = {"a": {"w": np.ones(3)}, "b": {"w": np.zeros(2)}}
+    for key, leaf in leaves.items():
+        (tmp_path / f"{key}.msgpack").write_bytes(serialization.to_bytes({"h": {key: leaf}}))
+    index = {"weight_map": {f"h/{key}/w": f"{key}.msgpack" for key in leaves}}
+    (tmp_path / "flax_model.msgpack.index.json").write_text(json.dumps(index))
+    assert_same({"h": leaves}, tk.load(tmp_path))
 
 
 def test_a_folder_with_two_sets_of_weights_is_never_guessed_at(tmp_path):

@@ -150,14 +150,15 @@ def nest(leaves: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, Any]:
     return root
 
 
-def with_lists(root: dict[Any, Any]) -> Any:
-    """Turn each dict whose keys are integers into a list, in their order."""
+def with_lists(root: dict[Any, Any], *, close_gaps: bool) -> Any:
+    """Turn each dict whose keys are integers into a list, in their order. One with gaps may stay a dict."""
     top = {"": root}
     places: list[tuple[Any, Any]] = [(top, "")]
     for parent, key in places:
         places += [(parent[key], inner) for inner, value in parent[key].items() if type(value) is dict]
     for parent, key in reversed(places):
-        if (branch := parent[key]) and all(type(position) is int for position in branch):
+        branch = parent[key]
+        if branch and all(type(position) is int and (close_gaps or position < len(branch)) for position in branch):
             parent[key] = [branch[position] for position in sorted(branch)]
     return top[""]
 

@@ -17,12 +17,9 @@ _USUAL = [
     for index in ("", ".index.json")
 ]
 # Failing those, the one file of the first of these kinds that the folder has.
-_KINDS = (
-    r".*\.index(\.\w+)?\.json",
-    r".*\.safetensors",
-    # Without what a trainer keeps beside the weights.
-    r"(?!training_args|optimizer|scheduler|scaler|rng_state).*\.(bin|pt|pth|ckpt|msgpack|tensors|npz|tk)",
-)
+_KINDS = (r".*\.index(\.\w+)?\.json", r".*\.safetensors")
+# Such a file may be a small part of some other checkpoint, so it counts only alone or beside a model's config.
+_OTHER_KIND = r"(?!training_args|optimizer|scheduler|scaler|rng_state).*\.(bin|pt|pth|ckpt|msgpack|tensors|npz|tk)"
 _ENDINGS = {"safetensors": r"\.safetensors", "torch": r"\.(bin|pt|pth|ckpt)"}
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})(\..*)")
 _MOST_LISTED = 10
@@ -33,7 +30,8 @@ def open_folder(name: str, store: Store, format: str | None, open_weights: Opene
         store = _snapshot(store)
     # Names with a dot in front are drafts, or what macOS adds to a copy.
     names = [file for file in members.listing(store) if not file.startswith(".")]
-    files = _candidates([file for file in names if re.search(_ENDINGS.get(format or "", ""), file.lower())])
+    kinds = (*_KINDS, _OTHER_KIND) if len(names) == 1 or "config.json" in names else _KINDS
+    files = _candidates([file for file in names if re.search(_ENDINGS.get(format or "", ""), file.lower())], kinds)
     if not files:
         return None
     numbered = [match for file in files if (match := _NUMBERED.fullmatch(file))]
@@ -52,8 +50,8 @@ def open_folder(name: str, store: Store, format: str | None, open_weights: Opene
         raise type(error)(f"in {quote(files[0])}, {error}") from None
 
 
-def _candidates(names: list[str]) -> list[str]:
-    for pattern in (*map(re.escape, _USUAL), *_KINDS):
+def _candidates(names: list[str], kinds: tuple[str, ...]) -> list[str]:
+    for pattern in (*map(re.escape, _USUAL), *kinds):
         if found := [file for file in names if re.fullmatch(pattern, file, re.IGNORECASE)]:
             return found
     return []

@@ -3,7 +3,6 @@
 import ast
 import math
 import re
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from tensorkeep.transfer.source import Extent, Source
 MAGIC = b"\x93NUMPY"
 # By version: the width of the header's length, and the header's encoding.
 _VERSIONS = {b"\1\0": (2, "latin-1"), b"\2\0": (4, "latin-1"), b"\3\0": (4, "utf-8")}
-_LONGEST_HEADER = 1 << 20
+LONGEST_HEADER = 256 << 10  # Python's parser takes hundreds of times as much memory
 _LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""", re.DOTALL)  # Python 2 wrote 3L
 
 
@@ -70,14 +69,12 @@ def parse_header(first: Callable[[int], bytes]) -> Header:
         raise FormatError(f"this is version {start[6]}.{start[7]} of .npy, which this release does not read.")
     width, encoding = _VERSIONS[start[6:8]]
     size = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
-    if size > _LONGEST_HEADER:
-        raise LimitError(f"an .npy header claims {size:,} bytes, and the limit is {_LONGEST_HEADER:,}.")
+    if size > LONGEST_HEADER:
+        raise LimitError(f"an .npy header claims {size:,} bytes, and the limit is {LONGEST_HEADER:,}.")
     if len(raw := first(size)) < size:
         raise cut_short()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of odd escapes
-            fields = ast.literal_eval(_LONG.sub(r"\1", raw[8 + width :].decode(encoding)))
+        fields = ast.literal_eval(_LONG.sub(r"\1", raw[8 + width :].decode(encoding)))
         match fields:
             case {"descr": descr, "fortran_order": bool(fortran), "shape": tuple(shape)} if all(
                 type(length) is int and length >= 0 for length in shape

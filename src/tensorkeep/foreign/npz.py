@@ -3,10 +3,12 @@
 from functools import cache, partial
 from typing import Any
 
-from tensorkeep.errors import CorruptError, FormatError, quote
+from tensorkeep.errors import CorruptError, FormatError, LimitError, quote
 from tensorkeep.foreign import Offer, npy, zips
 from tensorkeep.foreign.assembly import Assembled, Grafted, Located
 from tensorkeep.transfer.source import Extent, Source
+
+_HEADER_FOR_EACH_BYTE = 64  # of the archive. Headers take far longer to parse than to inflate.
 
 
 def open_file(offer: Offer) -> Source | None:
@@ -15,25 +17,28 @@ def open_file(offer: Offer) -> Source | None:
         return None
     source = Assembled("npz", offer.name, archive.reader, archive.end)
     source.has_checksums = True
-    tree = {}
+    tree, room = {}, npy.LONGEST_HEADER + _HEADER_FOR_EACH_BYTE * archive.end
     for name in (name for name in archive.members if not name.endswith("/")):
         # An array gives way to another member that has its short name, as in NumPy.
         key = name if name.removesuffix(".npy") in archive.members else name.removesuffix(".npy")
         try:
-            tree[key] = _member(source, archive, name)
+            is_array = archive.head(name, len(npy.MAGIC)) == npy.MAGIC
+            header = npy.parse_header(partial(archive.head, name)) if is_array else None
+            if header and (room := room - header.size) < 0:
+                raise LimitError("its arrays' headers inflate out of all proportion to it. Zip it with no compression.")
+            tree[key] = _member(source, archive, name, header)
         except (CorruptError, FormatError) as error:
             raise type(error)(f"in {quote(name)}, {error}") from None
     return source.plant(tree)
 
 
-def _member(source: Assembled, archive: zips.Archive, name: str) -> Any:
+def _member(source: Assembled, archive: zips.Archive, name: str, header: npy.Header | None) -> Any:
     def locate(skip: int, path: str) -> list[Extent]:
         return [archive.extent(name, path, skip=skip)]
 
     size = archive.members[name].size
-    if archive.head(name, len(npy.MAGIC)) != npy.MAGIC:
+    if header is None:
         return Located("uint8", (size,), cache(partial(locate, 0)), blob="bytes")
-    header = npy.parse_header(partial(archive.head, name))
     if header.dtype.hasobject:
         from tensorkeep.foreign import pickles
 

@@ -172,7 +172,9 @@ class _Pytree:
         if self._index is None:
             return self._without_placeholders()
         leaves = self._index.tree_metadata.values()
-        return with_lists(nest(([*map(_key, leaf.key_metadata)], self._leaf(leaf)) for leaf in leaves))
+        return with_lists(
+            nest(([*map(_key, leaf.key_metadata)], self._leaf(leaf)) for leaf in leaves), close_gaps=False
+        )
 
     def _leaf(self, leaf: _Leaf) -> Any:
         kind, keys = leaf.value_metadata.value_type, [str(key.key) for key in leaf.key_metadata]

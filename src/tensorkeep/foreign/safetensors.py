@@ -1,9 +1,8 @@
 """A plain safetensors file, as a dict of tensors. It has no checksums."""
 
-from importlib.util import find_spec
-
 from tensorkeep.errors import CorruptError, LimitError
 from tensorkeep.foreign import Offer
+from tensorkeep.foreign.assembly import if_installed
 from tensorkeep.format import container, header, limits
 from tensorkeep.format.manifest import Composite, Manifest, Node, Piece, Stored, Tensor
 from tensorkeep.transfer.prefix import Prefix
@@ -40,7 +39,7 @@ class SafetensorsSource(Source):
         types = {key: container.tensor_type(key, entry) for key, entry in entries.items()}
         tensors = [Stored(dtype.name, shape, [Piece(key)]) for key, (dtype, shape) in types.items()]
         # Most files that do not say who wrote them come from torch.
-        framework = "torch" if fields.get("format", "pt" if find_spec("torch") else "") == "pt" else "numpy"
+        framework = if_installed("torch") if fields.get("format", "pt") == "pt" else "numpy"
         count = len(entries)
         root = Composite("dict", keys=tuple(range(count)), values=tuple(range(count, 2 * count)))
         nodes: list[Node] = [*entries, *(Tensor(number, framework) for number in range(count)), root]

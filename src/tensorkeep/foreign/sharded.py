@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
 from tensorkeep.foreign import Offer, Opener, members
-from tensorkeep.foreign.assembly import Assembled, Grafted, Located
+from tensorkeep.foreign.assembly import Assembled, Grafted, Located, nest
 from tensorkeep.format import limits
 from tensorkeep.format.manifest import MAPPINGS, Composite
 from tensorkeep.stores.base import Reader, Store
@@ -22,6 +22,7 @@ from tensorkeep.transfer.source import Extent, Source
 # Whatever its encoding, a JSON object begins so once the zero bytes are gone.
 _OBJECT = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\{\s*("|$)|$)')
 _LOOK_BYTES = 32
+_LONGEST_LEAD = 1024  # of a nested key, which each of its leaves repeats
 
 
 def open_index(offer: Offer, open_shard: Opener) -> Source | None:
@@ -60,7 +61,7 @@ def join(
                         f"{tensor_at(key)} is in {quote(file)} and in another shard, and no index says which counts."
                     )
         model.describe()
-        model.plant(tree)
+        model.plant(nest((key.split("/"), value) for key, value in tree.items()) if model.format == "flax" else tree)
         opened.pop_all()
         return model
 
@@ -110,7 +111,16 @@ class _Sharded(Assembled):
             return {}
         self._shards[file] = shard
         shift = self.graft(shard.manifest, partial(_extents, file, shard))
-        return {str(nodes[key]): Grafted(value + shift) for key, value in zip(root.keys, root.values, strict=True)}
+        values, branches = {}, [("", root)]
+        for lead, branch in branches:
+            for key, value in zip(branch.keys, branch.values, strict=True):
+                node, path = nodes[value], f"{lead}{nodes[key]}"
+                # The index of a flax model names the leaves of nested dicts.
+                if shard.format == "flax" and type(node) is Composite and node.keys and len(path) < _LONGEST_LEAD:
+                    branches.append((f"{path}/", node))
+                else:
+                    values[path] = Grafted(value + shift)
+        return values
 
     def lose(self, key: str, file: str) -> Located:
         """Stands for a tensor of which only the name is known."""
@@ -127,7 +137,8 @@ class _Sharded(Assembled):
         if not shards:
             self.check_length()
         self.has_checksums = all(shard.has_checksums for shard in shards)
-        self.format = "torch" if all(shard.format == "torch" for shard in shards) else "safetensors"
+        formats = {shard.format for shard in shards}
+        self.format = formats.pop() if len(formats) == 1 and "tensorkeep" not in formats else "safetensors"
         self.metadata = {
             key: value
             for key, value in shards[0].metadata.items()

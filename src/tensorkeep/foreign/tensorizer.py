@@ -86,7 +86,7 @@ def open_file(offer: Offer) -> Source | None:
     fetch(reader, end)
     source = Assembled("tensorizer", offer.name, reader, end)
     source.has_checksums = True
-    return source.plant(with_lists(nest((row.keys, _leaf(row, framework)) for row in rows)))
+    return source.plant(with_lists(nest((row.keys, _leaf(row, framework)) for row in rows), close_gaps=True))
 
 
 class Sidecar:

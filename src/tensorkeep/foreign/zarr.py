@@ -51,7 +51,8 @@ class Cache:
             entry[1] -= count
             if entry[1] <= 0:
                 self._size -= self._chunks.popitem()[0].size
-            while self._size > max(_CACHED_BYTES, chunk.array.band):
+            # Two bands, since some threads are still in one when others begin the next.
+            while self._size > max(_CACHED_BYTES, 2 * chunk.array.band):
                 self._size -= self._chunks.popitem(last=False)[0].size
         return entry[0].result()
 
