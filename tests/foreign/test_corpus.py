@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import warnings
 
 import jax
@@ -40,12 +41,21 @@ def in_orbax(path):
     return checkpointer.restore(path, restore_args=wanted)
 
 
+class WithoutMegatron(pickle.Unpickler):
+    """Its classes in the metadata say nothing about where the tensors lie."""
+
+    def find_class(self, module, name):
+        return type(name, (), {}) if module.startswith("megatron") else super().find_class(module, name)
+
+
 def in_dcp(path):
-    described = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    reader = dcp.FileSystemReader(path)
+    reader.read_metadata = lambda *_, **__: WithoutMegatron(io.BytesIO((path / ".metadata").read_bytes())).load()
+    described = reader.read_metadata().state_dict_metadata
     state = {
         key: torch.empty(one.size, dtype=one.properties.dtype) for key, one in described.items() if hasattr(one, "size")
     }
-    dcp.load(state, checkpoint_id=path, no_dist=True)
+    dcp.load(state, storage_reader=reader, no_dist=True)
     return state
 
 
@@ -63,12 +73,12 @@ CHECKPOINTS = sorted(path for path in CORPUS.glob("*") if path.suffix not in (".
 @pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: path.name)
 def test_it_reads_as_in_its_own_library_and_converts_without_loss(path):
     kind = path.name.partition("-")[0]
-    options = {"framework": "numpy"} if kind == "orbax" else {}
+    options = {"orbax": {"framework": "numpy"}, "torch": {"trust": True}}.get(kind, {})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected = STOCK[kind](path)
         tk.verify(path)
-    loaded = tk.load(path, trust=True, **options)
+    loaded = tk.load(path, **options)
     if kind == "dcp":  # which gives only what is asked for
         assert_same(expected, {key: loaded[key] for key in expected})
     elif kind == "safetensors":
@@ -77,4 +87,4 @@ def test_it_reads_as_in_its_own_library_and_converts_without_loss(path):
         assert_same(mapped(np.array, expected) if kind == "flax" else expected, loaded)
     with tk.open(path) as checkpoint:
         tk.save(checkpoint.tree, copy := io.BytesIO())
-    assert_same(loaded, tk.load(io.BytesIO(copy.getvalue()), trust=True, **options))
+    assert_same(loaded, tk.load(io.BytesIO(copy.getvalue()), **options))

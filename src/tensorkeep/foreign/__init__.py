@@ -16,17 +16,18 @@ from tensorkeep.stores.base import Store
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.source import Source
 
-# The modules of each format, in the order in which they are asked. Formats with no magic come last.
+# The module of each format, in the order in which they are asked. Formats with no magic come last.
 _MODULES = {
-    "safetensors": ("safetensors",),
-    "torch": ("torch_file",),
-    "npy": ("npy",),
-    "npz": ("npz",),
-    "tensorizer": ("tensorizer",),
-    "dcp": ("dcp",),
-    "orbax": ("orbax",),
-    "flax": ("flax",),
-    "easydel": ("easydel",),
+    "safetensors": "safetensors",
+    "torch": "torch_file",
+    "pickle": "torch_file",
+    "npy": "npy",
+    "npz": "npz",
+    "tensorizer": "tensorizer",
+    "dcp": "dcp",
+    "orbax": "orbax",
+    "flax": "flax",
+    "easydel": "easydel",
 }
 FORMATS = tuple(_MODULES)
 _SHARDED = (None, "safetensors", "torch")  # the formats that an index or a model's folder can stand for
@@ -43,11 +44,7 @@ class Offer(NamedTuple):
 Opener: TypeAlias = Callable[[Offer], Source]
 
 
-def _not_ours(offer: Offer) -> Source:
-    raise FormatError("this is a tensorkeep file. Give its own path.")
-
-
-def open_file(offer: Offer, format: str | None = None, open_ours: Opener = _not_ours) -> Source | None:
+def open_file(offer: Offer, format: str | None, open_ours: Opener) -> Source | None:
     """`open_ours` reads a shard that is a tensorkeep file, which only the layer above can."""
     source = _ask("open_file", format, offer)
     if source or format not in _SHARDED:
@@ -57,7 +54,7 @@ def open_file(offer: Offer, format: str | None = None, open_ours: Opener = _not_
     return sharded.open_index(offer, partial(_open_member, format, open_ours, shard=True))
 
 
-def open_folder(name: str, store: Store, format: str | None = None, open_ours: Opener = _not_ours) -> Source | None:
+def open_folder(name: str, store: Store, format: str | None, open_ours: Opener) -> Source | None:
     source = _ask("open_folder", format, name, store)
     if source or format not in _SHARDED:
         return source
@@ -80,12 +77,11 @@ def _open_member(format: str | None, open_ours: Opener, offer: Offer, *, shard: 
 
 
 def _ask(question: str, format: str | None, *args: Any) -> Source | None:
-    for name in FORMATS if format is None else (format,):
-        for module in _MODULES[name]:
-            if not find_spec(f"{__name__}.{module}"):
-                continue
-            opener = getattr(importlib.import_module(f"{__name__}.{module}"), question, None)
-            source: Source | None = opener(*args) if opener else None
-            if source:
-                return source
+    for module in dict.fromkeys(_MODULES.values()) if format is None else (_MODULES[format],):
+        if not find_spec(f"{__name__}.{module}"):
+            continue
+        opener = getattr(importlib.import_module(f"{__name__}.{module}"), question, None)
+        source: Source | None = opener(*args) if opener else None
+        if source:
+            return source
     return None

@@ -33,6 +33,7 @@ class Located:
     framework: str = "numpy"
     view: View | None = None
     big_endian: bool = False
+    prng: str = ""
     blob: str = ""
 
 
@@ -108,7 +109,7 @@ class Assembled(Source):
             self._locators.append(partial(value.locate, path))
             if value.blob:
                 return Blob(value.blob, stored)
-            return Tensor(stored, value.framework, value.view, big_endian=value.big_endian)
+            return Tensor(stored, value.framework, value.view, big_endian=value.big_endian, prng=value.prng)
         if value is None or type(value) is bool:
             return value
         if (type(value) is int and abs(value) <= scalars.JSON_INT) or (type(value) is str and paths.is_utf8(value)):

@@ -13,7 +13,6 @@ from tensorkeep.foreign import members, zarr
 from tensorkeep.foreign.assembly import Assembled, Located, if_installed, nest, run_of, with_lists
 from tensorkeep.foreign.cursor import Cursor
 from tensorkeep.foreign.msgpack import Unpacker
-from tensorkeep.format.forms import Form
 from tensorkeep.stores.base import Store
 from tensorkeep.stores.reopening import Reopening
 from tensorkeep.transfer.prefix import Prefix
@@ -191,7 +190,8 @@ class _Pytree:
         if kind not in ("jax.Array", "np.ndarray"):
             raise FormatError(f"{quote(name)} was saved by a custom handler, as {quote(kind)}. Load it with Orbax.")
         array = self._array(name, if_installed("jax") if kind == "jax.Array" else "numpy")
-        return Form("jax.key", (array, self._key_kinds[name])) if name in self._key_kinds else array
+        array.prng = self._key_kinds.get(name, "") if array.framework == "jax" else ""
+        return array
 
     def _array(self, name: str, framework: str) -> Located:
         array = self._arrays.open(name)
