@@ -1,0 +1,162 @@
+"""A `CheckpointEngine` for DeepSpeed. Tested with DeepSpeed 0.20.3.
+
+`commit` returns only if every rank has written its files. Until then no older file is replaced, so a failed
+save moves neither `latest` nor the tag that it names.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from tensorkeep.errors import TensorkeepError, printable
+
+try:
+    from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
+    from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "this needs deepspeed, which is not installed: pip install deepspeed", name=error.name
+    ) from error
+
+import torch.distributed as dist
+
+from tensorkeep.integrations import torch_loading, torch_saving, torch_stock
+from tensorkeep.integrations.torch_settings import Settings
+from tensorkeep.stores import system
+
+__all__ = ["TensorkeepEngine", "install"]
+
+# What DeepSpeed itself puts into its files. It installs a loaded scaler as the live one.
+_ITS_OWN = (
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaleConfig",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaleProfile",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.runtime.zero.partition_parameters.PartitionedParamStatus",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+_CHECKPOINT_FILE_END = "_states.pt"
+
+
+class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
+    """Writes tensorkeep files under DeepSpeed's own names, and reads those and stock ones.
+
+    Args:
+        config_params: DeepSpeed's configuration, as its other engines take it. Nothing in it is used.
+        allow: Classes, functions or dotted names that a load may build, beyond DeepSpeed's own.
+        options: Those of `tensorkeep.save` but `max_file_size`, and `verify` and `trust` of `tensorkeep.load`.
+    """
+
+    def __init__(self, config_params: Any = None, *, allow: Iterable[Any] = (), **options: Any) -> None:
+        super().__init__(config_params)
+        if options.get("max_file_size") is not None:
+            raise ValueError("max_file_size= makes folders, and DeepSpeed's tools need a file at each path")
+        self.name = type(self).__name__
+        given = Settings.checked(allow, options)
+        self._settings = Settings((*_ITS_OWN, *given.allow), given.options)
+        self._durable = options.get("durable", True)
+        self._info: Any = None  # of the save in progress
+        self._written: dict[str, str] = {}  # where each of its files lies for now
+        self._failure: Exception | None = None
+
+    def preserves_storage_sharing(self) -> bool:
+        """A view stores only its own bytes, so DeepSpeed need not clone it."""
+        return False
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        """Durably, so that `latest` cannot outlive the folder that it names."""
+        os.makedirs(path, exist_ok=exist_ok)
+        if self._durable:
+            system.sync_folder(os.path.dirname(os.path.realpath(path)))
+
+    def create(self, info: Any) -> None:
+        self._info, self._written, self._failure = info, {}, None
+
+    def save(self, state_dict: Any, path: str) -> None:
+        """Among several ranks an error waits for `commit`: the others would wait for ever for one that left."""
+        if self._info is None:
+            torch_saving.write(state_dict, path, self._settings)
+        elif self._failure is None:
+            try:
+                self._write_part(state_dict, os.path.realpath(path))
+            except Exception as error:
+                self._failure = error
+                if _is_alone():
+                    self.commit(self._info)
+
+    def commit(self, info: Any) -> bool:
+        """Collective. Raises on every rank if a write failed on any."""
+        written, failure = self._written, self._failure
+        self.create(None)
+        try:
+            _raise_everywhere(failure, "The checkpoint was not saved, and older ones are as they were.")
+        except Exception:
+            for draft in written.values():
+                with suppress(OSError):
+                    os.unlink(draft)
+            raise
+        try:
+            for path, draft in written.items():
+                if draft != path:
+                    os.replace(draft, path)
+                    if self._durable:
+                        system.sync_folder(os.path.dirname(path))
+        except OSError as error:
+            failure = error
+        _raise_everywhere(failure, "This tag now holds files of two saves: save it again, or delete it.")
+        return True
+
+    def load(self, path: str, map_location: Any = None) -> Any:
+        trusted = torch_loading.is_trusted(True, None, self._settings)
+        return torch_loading.read(path, map_location, self._settings, trusted)
+
+    def _write_part(self, state: Any, path: str) -> None:
+        # Only its name tells the file of `save_16bit_model`, which is for other programs.
+        export = not getattr(self._info, "save_latest", False) and not path.endswith(_CHECKPOINT_FILE_END)
+        folder, name = os.path.split(path)
+        # No pattern of DeepSpeed's matches the draft.
+        draft = os.path.join(folder, f".{name}.uncommitted") if export or os.path.isfile(path) else path
+        draft = self._written.setdefault(path, draft)
+        if export:
+            with open(draft, "wb") as file:
+                torch_stock.save(state, file)
+                if self._durable:
+                    system.sync(file.fileno())
+        else:
+            torch_saving.write(state, draft, self._settings)
+        if draft != path and os.path.isfile(path):
+            shutil.copymode(path, draft)
+
+
+def install(engine: Any, *, allow: Iterable[Any] = (), **options: Any) -> TensorkeepEngine:
+    """Make what `deepspeed.initialize` returned save and load through a `TensorkeepEngine`. Call it on every rank."""
+    if not hasattr(engine, "checkpoint_engine"):
+        raise TypeError(f"expected the first value that deepspeed.initialize returns, not {type(engine).__name__}")
+    if not isinstance(engine.checkpoint_engine, (TorchCheckpointEngine, TensorkeepEngine)):
+        # It has already told each rank which files to write, in a way of its own.
+        raise ValueError(
+            f"this engine saves through {type(engine.checkpoint_engine).__name__}. "
+            "Take 'checkpoint.writer' and 'datastates' out of DeepSpeed's configuration."
+        )
+    installed = engine.checkpoint_engine = TensorkeepEngine(allow=allow, **options)
+    return installed
+
+
+def _is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
+
+
+def _raise_everywhere(failure: Exception | None, outcome: str) -> None:
+    reasons: list[str | None] = []
+    if not _is_alone():
+        reasons = [None] * dist.get_world_size()
+        dist.all_gather_object(reasons, None if failure is None else f"{type(failure).__name__}: {failure}")
+    if failure is not None:
+        raise failure
+    if failed := [(rank, reason) for rank, reason in enumerate(reasons) if reason]:
+        rank, reason = failed[0]
+        others = f", and so did {len(failed) - 1} more" if len(failed) > 1 else ""
+        raise TensorkeepError(f"rank {rank} failed to write ({printable(reason)}){others}. {outcome}")

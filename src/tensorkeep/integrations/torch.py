@@ -1,0 +1,126 @@
+"""`torch.save` and `torch.load`, with torch's signatures and meaning, and `patch`, which swaps them in.
+
+Whatever torch's own modules save stays in torch's format. Tested with torch 2.13.
+"""
+
+import pickle
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tensorkeep.errors import missing_extra
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(missing_extra("torch", "torch"), name=error.name) from error
+
+from torch.utils.serialization import config
+
+from tensorkeep.integrations import torch_loading, torch_saving, torch_stock
+from tensorkeep.integrations.torch_settings import Settings
+
+__all__ = ["load", "patch", "save"]
+
+_lock = threading.Lock()
+_patches: list[Settings] = []  # of every thread, oldest first
+_undo = ExitStack()
+_settings = Settings()
+
+
+def save(
+    obj: object,
+    f: Any,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+) -> None:
+    """Save as `torch.save` does, but into a tensorkeep file: atomic, checked and of any size.
+
+    A model or an optimizer is stored itself, and not as its state dict. With another `pickle_module`,
+    or under `torch.serialization.skip_data`, torch writes the file.
+    """
+    # How a tensor is pickled. It is told by its arguments too, since another wrapper may hide the caller.
+    pickling = torch.is_storage(obj) and not _use_new_zipfile_serialization
+    no_file = not torch_stock.is_path(f) and not hasattr(f, "write")  # torch refuses that in its own words
+    if pickling or no_file or _called_by_torch() or pickle_module is not pickle or torch_stock.skips_data():
+        torch_stock.save(
+            obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
+        )
+    else:
+        torch_saving.write(obj, f, _settings, protocol=pickle_protocol)
+
+
+def load(
+    f: Any,
+    map_location: Any = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """Load as `torch.load` does, from a tensorkeep file or a stock one.
+
+    Raises:
+        pickle.UnpicklingError: The file names a class that is not allowed. `patch(allow=[...])` and
+            `torch.serialization.add_safe_globals` allow one, and `weights_only=False` allows all.
+        CorruptError: The checkpoint is damaged. It is a `RuntimeError` too.
+    """
+    if _called_by_torch() and not torch_stock.is_ours(f):
+        return torch_stock.load(
+            f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
+        )
+    settings = _settings
+    trusted = torch_loading.is_trusted(weights_only, pickle_module, settings)
+    if pickle_load_args and not trusted:
+        warnings.warn("pickle_load_args only works if `weights_only=False`.", stacklevel=2)
+    mmap = config.load.mmap if mmap is None else mmap
+    return torch_loading.read(
+        f, map_location, settings, trusted, mmap=mmap, pickle_module=pickle_module, pickle_args=pickle_load_args
+    )
+
+
+@contextmanager
+def patch(*, allow: Iterable[Any] = (), **options: Any) -> Iterator[None]:
+    """Make `torch.save` and `torch.load` the functions above, in every thread, until the block ends.
+
+    Patches nest: all their `allow` lists count, and the newest value of an option wins.
+
+    Args:
+        allow: Classes, functions or dotted names that may be built, even with `weights_only=True`.
+        options: Those of `tensorkeep.save`, and `verify` and `trust` of `tensorkeep.load`.
+    """
+    settings = Settings.checked(allow, options)
+    with _lock:
+        if not _patches:
+            for module in (torch, torch.serialization):
+                for function in (save, load):
+                    _undo.callback(setattr, module, function.__name__, getattr(module, function.__name__))
+                    setattr(module, function.__name__, function)
+        _patches.append(settings)
+        _merge()
+    try:
+        yield
+    finally:
+        with _lock:
+            _patches.remove(settings)  # another thread's may have begun later, and go on
+            _merge()
+            if not _patches:
+                _undo.close()
+
+
+def _merge() -> None:
+    global _settings
+    allow = tuple(entry for one in _patches for entry in one.allow)
+    _settings = Settings(allow, {name: value for one in _patches for name, value in one.options.items()})
+
+
+def _called_by_torch() -> bool:
+    """Whether the caller of `save` or `load` is one of torch's modules. A bare thread has no caller."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and str(caller.f_globals.get("__name__")).partition(".")[0] == "torch"
