@@ -5,9 +5,14 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol, TypeAlias
 
+from tensorkeep.errors import CorruptError
 from tensorkeep.memory import Bytes
 
 IO: TypeAlias = Literal["auto", "direct", "buffered"]
+
+
+class ReplacedError(CorruptError):
+    """A newer save took a file away. Opening the checkpoint again cures it."""
 
 
 class Reader(ABC):
@@ -16,6 +21,7 @@ class Reader(ABC):
     size: int | None = None  # None until a stream has ended
     parallel = False  # whether reads gain from threads; if not, they come in ascending order
     exclusive = True  # whether the checkpoint must be all of it
+    distant = False  # whether each read is a request over a network, and it holds no descriptor
 
     @abstractmethod
     def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
@@ -23,6 +29,9 @@ class Reader(ABC):
 
         A direct read bypasses the page cache. Its offset, address and length are whole blocks.
         """
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop what was read ahead, so that the next read asks again."""
 
     def is_cached(self, offset: int, size: int) -> bool | None:
         """Whether a range seems to be in memory already. None if nobody can tell."""
@@ -81,10 +90,14 @@ class Claim(Protocol):
 class Store(Protocol):
     """One folder of files."""
 
-    folder: str  # its path
+    folder: str  # its path, or its URL without any secret
     ordered: bool  # as its writers are
+    distant: bool  # as its readers are
 
     def names(self) -> list[str]: ...
+
+    def names_within(self, children: Sequence[str]) -> dict[str, list[str]]:
+        """The names in each of some folders within this one. One that is missing, or is a file, has none."""
 
     def open(self, name: str) -> Reader: ...
 

@@ -25,6 +25,7 @@ _DIRECT_FROM = 4 << 20  # a smaller file is one write either way, and is then wo
 
 class LocalStore:
     ordered = False
+    distant = False
 
     def __init__(self, folder: str, mode: IO = "auto", *, durable: bool = True) -> None:
         self.folder = folder
@@ -36,6 +37,13 @@ class LocalStore:
 
     def names(self) -> list[str]:
         return os.listdir(self.folder)
+
+    def names_within(self, children: Sequence[str]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {child: [] for child in children}
+        for child in children:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found[child] = self.child(child).names()
+        return found
 
     def open(self, name: str) -> Reader:
         path = self.path(name)
