@@ -55,6 +55,11 @@ def test_every_dtype_keeps_its_bits(path, name):
     assert [facts(one) for one in tk.load(path, framework="numpy")[:2]] == [facts(values)] * 2
 
 
+def test_a_compressed_file_is_read_and_not_mapped(path):
+    tk.save(state := [jnp.ones(MIB), np.ones(MIB)], path, compress=True)
+    assert_same_tree(state, tk.load(path, mmap=True))
+
+
 def test_int_keys_empty_shapes_and_empty_containers_need_no_target(path):
     tk.save({"layers": {0: jnp.ones(2)}, "odd": [jnp.zeros((0, 8)), jnp.float32(3), (), optax.EmptyState()]}, path)
     loaded = tk.load(path)
@@ -164,6 +169,31 @@ def test_a_save_does_not_stand_in_the_way_of_donation(path):
     for array in state:
         jax.jit(lambda x: x + 1, donate_argnums=0)(array)
         assert array.is_deleted()
+
+
+def test_an_async_save_is_safe_against_donation(tmp_path):
+    def fresh():
+        w = jax.device_put(jnp.arange(float(MIB)), sharding((8,), "x"))
+        whole, key = jax.device_put((jnp.arange(8.0), jax.random.key(1)), sharding((8,)))
+        return [w + 1, whole + 1, (w % 7).astype(jnp.int4), jax.random.fold_in(key, 2)]
+
+    @jax.jit(donate_argnums=0)
+    def overwrite(state):
+        return [-state[0], -state[1], state[2] + 1, jax.random.fold_in(state[3], 1)]
+
+    def donate(state):
+        jax.block_until_ready(overwrite(state))
+        assert all(array.is_deleted() for array in state)
+
+    future = tk.save_async(state := fresh(), tmp_path / "lone")
+    donate(state)
+    future.result()
+    with tk.Series(tmp_path / "run") as run:
+        run.save_async(1, state := fresh())
+        donate(state)
+        run.wait()
+        assert_same_tree(fresh(), run.resume(abstract(fresh())))
+    assert_same_tree(fresh(), tk.load(tmp_path / "lone"))
 
 
 @pytest.mark.parametrize("device", [None, sharding((2, 4), None, "y")])

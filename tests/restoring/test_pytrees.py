@@ -270,7 +270,13 @@ def test_arrays_are_tied_only_where_both_sides_are(path):
         ],
         *[(np.int32(2), "int32", True), (float("inf"), "float16", True), (np.int64(2), "int32", False)],
         *[(2**31, "int32", False), (-1, "uint32", False), (2**80, "int32", False), (9, "int4", False)],
-        *[(0.5, "int32", False), (1e6, "float16", False), (257, "bfloat16", False), (2, "bool", False)],
+        *[
+            (0.5, "int32", False),
+            (1e6, "float16", False),
+            (257, "bfloat16", False),
+            (2, "bool", False),
+            (1e6, "float4_e2m1fn", False),
+        ],
     ],
 )
 def test_a_scalar_fills_a_0d_array_that_can_hold_it(path, number, dtype, fits):

@@ -53,9 +53,10 @@ class Remaker:
         mode: Mode,
     ) -> None:
         plan, target, view = self._plan, cell.value, self._plan.saved.view(saved)
-        dtype, own = dtypes.lookup(view.dtype), saved.framework == adapter.name
+        dtype = dtypes.lookup(view.dtype)
         cast = plan.cast_for(dtype, mould.dtype)
-        # Another framework has only a key's words, and the target says what they are.
+        # Another framework or format may record no weak type, and only a key's words. The target then tells.
+        own = saved.prng or (saved.framework == adapter.name and plan.source.format == "tensorkeep")
         if view.shape != mould.shape or (cast or dtype) != mould.dtype or (own and saved.prng != mould.prng):
             castable = view.shape == mould.shape and dtype.is_wide_float and mould.dtype.is_wide_float
             if mode is Mode.INNER and 0 in mould.shape:  # it has not been made yet
@@ -111,6 +112,6 @@ def _convert(number: Any, dtype: Any) -> Any:
             kept = values.item()
     except (OverflowError, TypeError, ValueError):
         return None
-    if isinstance(number, int):
+    if isinstance(number, int) or dtype.itemsize == 1:  # the narrowest floats saturate, and show no overflow
         return values if kept == number else None
     return values if np.isfinite(kept) == np.isfinite(number) and np.isnan(kept) == np.isnan(number) else None

@@ -67,7 +67,7 @@ class Loading:
     def blob(self, key: int, node: Blob) -> None:
         stored = self._source.manifest.tensors[node.stored]
         extents = self._source.extents(node.stored)
-        with self._allocating():
+        with self._allocating(extents):
             data = np.empty(stored.nbytes, np.uint8)
         self._reads += gather.gather_range(extents, 0, data)
         self._finishers.append(lambda: self._values.update({key: blobs.value_of(node.kind, stored.dtype, data)}))
@@ -96,7 +96,7 @@ class Loading:
             return
         # All that it reaches is read first.
         low, high = _bounds(view)
-        with self._allocating():
+        with self._allocating(extents):
             data = np.empty(high - low, np.uint8)
         self._reads += gather.gather_range(extents, low, data)
         values = strides.elements(data, view.offset - low, view.shape, view.strides, dtype.itemsize)
@@ -262,19 +262,20 @@ class Loading:
         self, extents: list[Extent], want: Want, dtype: DType, shape: strides.Shape, steps: strides.Shape | None
     ) -> Block:
         check_dtype(extents, want.adapter, dtype)
-        with self._allocating():
+        with self._allocating(extents):
             block = want.adapter.empty(dtype, shape, steps, want.device)
         memory.prefer_huge_pages(block.data)
         return block
 
     @contextmanager
-    def _allocating(self) -> Iterator[None]:
+    def _allocating(self, extents: list[Extent]) -> Iterator[None]:
         try:
             yield
         except MemoryError:
-            if self._source.reader.size is not None:
+            # Only on a stream, or when compressed, has the size not been checked against the bytes present.
+            if self._source.reader.size is not None and all(extent.bounds is None for extent in extents):
                 raise
-            raise LimitError("the stream declares a tensor that is larger than this machine's memory.") from None
+            raise LimitError("it declares a tensor that is larger than this machine's memory.") from None
 
     def _mapping(self, number: int, want: Want) -> Bytes | None:
         """The mapped file, if a stored tensor can be used where it lies."""
@@ -283,6 +284,8 @@ class Loading:
         stored, extents = self._source.manifest.tensors[number], self._source.extents(number)
         aligned = extents[0].offset % math.gcd(dtypes.lookup(stored.dtype).itemsize, 16) == 0
         if stored.strides is not None or len(extents) > 1 or not stored.nbytes or not aligned:
+            return None
+        if extents[0].bounds is not None:  # compressed
             return None
         reader = extents[0].reader
         if reader not in self._mappings:
