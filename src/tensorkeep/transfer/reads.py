@@ -22,6 +22,10 @@ _AHEAD = 16  # requests queued for each thread; they hold no memory
 _MOST_STAGED = 128 << 20
 _LARGEST_GAP = 16 << 10  # reading over this much costs less than another request
 _ALONE_FROM = 1 << 20  # from this size on, a copy costs more than a request of its own
+# Over a network, it is the wait for a reply that counts.
+DISTANT_THREADS = 32
+_DISTANT_GAP = 256 << 10
+REFETCHES = 3  # of bytes that fail their checksum, since they may have changed on the way
 
 
 class Read(NamedTuple):
@@ -130,6 +134,8 @@ class _Transfer:
         requests = self._requests
         if len(requests) < 2 or not all(request.reader.parallel for request in requests):
             return 1
+        if requests[0].reader.distant:
+            return DISTANT_THREADS
         sample = requests[:: 1 + len(requests) // _DISK_THREADS]
         cached = all(request.reader.is_cached(request.start, request.stop - request.start) for request in sample)
         return workers.cores() if cached else max(_DISK_THREADS, workers.cores())
@@ -155,17 +161,14 @@ class _Transfer:
         for reader, group in by_reader.items():
             group.sort(key=lambda read: _in_file(read.extent, read.start, read.stop)[0])
             last, last_is_large = None, False
+            gap = _DISTANT_GAP if reader.distant else _LARGEST_GAP
             for read in group:
                 low, high = self._needed(read)
                 start, stop = _in_file(read.extent, low, high)
-                large = high - low >= _ALONE_FROM
+                large = high - low >= _ALONE_FROM and not reader.distant
                 if last is None or not (
                     start < last.stop
-                    or (
-                        not (large or last_is_large)
-                        and start - last.stop <= _LARGEST_GAP
-                        and stop - last.start <= CHUNK_BYTES
-                    )
+                    or (not (large or last_is_large) and start - last.stop <= gap and stop - last.start <= CHUNK_BYTES)
                 ):
                     last, last_is_large = _Request(reader, start, stop), large
                     requests.append(last)
@@ -174,6 +177,15 @@ class _Transfer:
         return requests
 
     def _serve(self, request: _Request) -> tuple[int, list[CorruptError]]:
+        size, damage = self._fetch(request)
+        for _ in range(REFETCHES if request.reader.distant else 0):
+            if not damage:
+                break
+            request.reader.forget()
+            size, damage = self._fetch(request)
+        return size, damage
+
+    def _fetch(self, request: _Request) -> tuple[int, list[CorruptError]]:
         reader, start, size = request.reader, request.start, request.stop - request.start
         direct = reader.prefers_direct(start, size)
         extent, low, high, sink = request.reads[0]
