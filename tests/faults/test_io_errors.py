@@ -22,7 +22,9 @@ FAULTS = {
     "bad disk": lambda: OSError(errno.EIO, os.strerror(errno.EIO)),
     "ctrl-c": KeyboardInterrupt,
 }
-LAYOUTS = pytest.mark.parametrize("options", [{}, {"max_file_size": "5MB"}], ids=["file", "folder"])
+LAYOUTS = pytest.mark.parametrize(
+    "options", [{}, {"max_file_size": "5MB"}, {"compress": True}], ids=["file", "folder", "compressed"]
+)
 
 
 def state(version):

@@ -26,6 +26,7 @@ from functools import partial
 import numpy as np
 import safetensors.numpy
 import torch
+import xxhash
 
 import tensorkeep as tk
 from tensorkeep.arrays import numpy_kinds, torch_kinds
@@ -80,6 +81,7 @@ def seed_states():
             w.untyped_storage(),
         ],
         with_adam(linears("a"), steps=1),
+        {"w": torch.linspace(0, 1, 600).bfloat16(), "ids": np.arange(99), "text": "ab" * 9000},  # saved compressed
     ]
 
 
@@ -138,8 +140,23 @@ def mutated(file, chance):
         text[chance.randrange(80, len(text))] = chance.choice(b'"\\[]{},:-09e\xff\0')
         return seal(bytes(text)) + file[end:]
     parts = Parts.of(file)
+    if "tensorkeep.sizes" in parts.metadata and chance.random() < 0.5:
+        return with_lying_chunk(parts, chance)
     for _ in range(chance.choice([1, 1, 1, 2, 4])):
         mutate(chance.choices([parts.manifest, parts.entries, parts.description], [18, 1, 1])[0], chance)
+    return parts.file()
+
+
+def with_lying_chunk(parts, chance):
+    """Each entry of the compressed seed is one chunk, which begins with a checksum of its own."""
+    sizes, data = bytearray.fromhex(parts.metadata["tensorkeep.sizes"]), bytearray(parts.data)
+    start, stop = chance.choice(list(parts.entries.values()))["data_offsets"]
+    if chance.random() < 0.3:
+        sizes[chance.randrange(len(sizes))] = chance.choice([0, 1, 16, 64, 255])
+    else:
+        data[chance.randrange(start + 8, min(stop, start + chance.choice([32, 64, 9999])))] = chance.randrange(256)
+        data[start : start + 8] = xxhash.xxh3_64_intdigest(data[start + 8 : stop]).to_bytes(8, "little")
+    parts.metadata["tensorkeep.sizes"], parts.data = sizes.hex(), bytes(data)
     return parts.file()
 
 
@@ -188,7 +205,8 @@ def run(cases, seed, first=0, on_finding=None):
     outcomes = collections.Counter()
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         warnings.simplefilter("ignore")
-        files = [*map(dumps, seed_states()), safetensors.numpy.save({"a": np.ones((2, 3)), "b": np.ones(1, "u1")})]
+        *plain, packed = seed_states()
+        files = [*map(dumps, plain), dumps(packed, compress=True), safetensors.numpy.save({"a": np.ones((2, 3)), "b": np.ones(1, "u1")})]
         folder = pathlib.Path(scratch, "folder")
         tk.save({"a": np.arange(1100.0), "b": np.ones(2)}, folder, max_file_size=1)
         files.append((folder / "manifest.tensorkeep").read_bytes())

@@ -30,7 +30,8 @@ class Disk:
         self._count = itertools.count(1)
         for owner, name in [(os, "pwrite"), (os, "fsync"), (os, "replace"), (os, "unlink"), (os, "mkdir")]:
             self._watch(monkeypatch, owner, name)
-        self._watch(monkeypatch, os, "ftruncate")
+        for name in ("ftruncate", "link", "rmdir"):
+            self._watch(monkeypatch, os, name)
         self._watch(monkeypatch, LocalStore, "new_file")
 
     def sync_sites(self):
@@ -94,6 +95,11 @@ class Disk:
 
     def _unlink(self, path):
         return Operation("name", self._number(os.path.dirname(path)), {os.path.basename(path): None})
+
+    _rmdir = _unlink
+
+    def _link(self, old, new):
+        return Operation("name", self._number(os.path.dirname(new)), {os.path.basename(new): self._number(new)})
 
     def _replay(self, operations):
         contents = {folder: {} for folder in self.folders}
