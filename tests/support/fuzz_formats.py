@@ -5,6 +5,7 @@ Each case, fixed by its seed and number, must load or raise one of our errors, i
 
 import argparse
 import collections
+import faulthandler
 import io
 import json
 import pathlib
@@ -131,6 +132,8 @@ def run(cases, seed, first=0, on_finding=None):
         for checkpoint, _ in seeds:
             tk.load(checkpoint)
         for number in range(first, first + cases):
+            if on_finding:
+                faulthandler.dump_traceback_later(20, exit=True)  # a hang shows where it is
             try:
                 outcome, costly = attempt(seeds, random.Random(f"{seed}/{number}"))
                 # A second try tells the file's own cost from that of an import.
@@ -156,6 +159,7 @@ def main():
         print(f"case {number}: {pathlib.Path(where.filename).name}:{where.lineno}: {error!r:.200}", flush=True)
 
     outcomes = run(options.cases, options.seed, options.first, note)
+    faulthandler.cancel_dump_traceback_later()
     print(dict(outcomes))
     sys.exit(bool(outcomes["findings"]))
 
