@@ -6,6 +6,7 @@ import datetime
 import decimal
 import fractions
 import io
+import itertools
 import pathlib
 import random
 import types
@@ -17,6 +18,8 @@ import zoneinfo
 import ml_dtypes
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import metadata, planner
 
 
 def torch_bytes(value, *, legacy=False, protocol=2):
@@ -42,6 +45,34 @@ def zip_of(members, method=zipfile.ZIP_STORED):
         for name, data in members.items():
             archive.writestr(name, data)
     return buffer.getvalue()
+
+
+def save_in_chunks(state, folder, cuts):
+    """Have DCP write each tensor as many ranks would, cut at these places along its first axes."""
+
+    class Cutting(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            items = []
+            for item in super().create_local_plan().items:
+                if item.tensor_data is None:
+                    items.append(item)
+                    continue
+                size, properties = item.tensor_data.size, item.tensor_data.properties
+                for box in itertools.product(*map(itertools.pairwise, cuts)):
+                    starts, stops = zip(*box, *((0, length) for length in size[len(cuts) :]), strict=True)
+                    chunk = metadata.ChunkStorageMetadata(torch.Size(starts), torch.Size(np.subtract(stops, starts)))
+                    data = planner.TensorWriteData(chunk, properties, size)
+                    index = metadata.MetadataIndex(item.index.fqn, starts)
+                    items.append(dcp.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data))
+            return dcp.SavePlan(items)
+
+        def resolve_data(self, item):
+            if item.tensor_data is None:
+                return super().resolve_data(item)
+            box = zip(item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes, strict=True)
+            return state[item.index.fqn][tuple(slice(start, start + length) for start, length in box)]
+
+    dcp.save(state, checkpoint_id=folder, planner=Cutting(flatten_state_dict=False), no_dist=True)
 
 
 def python_values():

@@ -1,5 +1,6 @@
 """torch's rows of the closed table: every tensor that is not plain and dense, and its small types."""
 
+import copyreg
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -226,10 +227,21 @@ def _storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
     return storage if dtype is None else torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _wrapper(cls: Any, dtype: Any, shape: Any, steps: Any, offset: int, layout: Any, requires_grad: bool) -> Any:
+def _wrapper(
+    cls: Any, dtype: Any, shape: Any, steps: Any, offset: int, layout: Any, requires_grad: bool, device: Any = "cpu"
+) -> Any:
     return torch.Tensor._make_wrapper_subclass(
-        cls, shape, steps, offset, dtype=dtype, layout=layout, device=torch.device("cpu"), requires_grad=requires_grad
+        cls, shape, steps, offset, dtype=dtype, layout=layout, device=torch.device(device), requires_grad=requires_grad
     )
+
+
+def _fill_wrapper(tensor: Any, form: Form) -> None:
+    """A wrapper has no memory of its own, and belongs on the device that its parts were loaded to."""
+    _set_state(tensor, form)
+    slots = (getattr(tensor, name, None) for name in copyreg._slotnames(type(tensor)))  # type: ignore[attr-defined]
+    parts = (part for part in (*slots, *vars(tensor).values()) if isinstance(part, torch.Tensor))
+    if device := next((part.device for part in parts if part.device.type != "cpu"), None):
+        torch._C._swap_tensor_impl(tensor, _wrapper(type(tensor), *form.args, device=device))  # type: ignore[misc]
 
 
 def _set_state(tensor: Any, form: Form) -> None:
@@ -256,5 +268,5 @@ KINDS = {
     "torch.subclass": Kind(
         lambda cls, plain: _T._make_subclass(cls, plain, plain.requires_grad), (type, _T), _set_state
     ),
-    "torch.wrapper": Kind(_wrapper, (type, torch.dtype, Ints, Ints, int, torch.layout, bool), _set_state),
+    "torch.wrapper": Kind(_wrapper, (type, torch.dtype, Ints, Ints, int, torch.layout, bool), _fill_wrapper),
 }

@@ -1,17 +1,21 @@
-"""What `torch.save` writes, as a zip or as the older stream, and plain pickles."""
+"""What `torch.save` writes, as a zip, as the older stream or as the oldest tar, and plain pickles."""
 
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptError, FormatError, LimitError, quote
-from tensorkeep.foreign import Offer, zips
-from tensorkeep.foreign.pickles import Storage, Table, TableSource, payloads, torch_stream
+from tensorkeep.foreign import Offer, torch_tar, zips
+from tensorkeep.foreign.pickles import Storage, Table, TableSource, Typed, payloads, torch_stream
 from tensorkeep.foreign.pickles.machine import Persistent
 from tensorkeep.foreign.pickles.table import WORK_FOR_EACH_BYTE
-from tensorkeep.stores import stream
+from tensorkeep.foreign.pickles.torch_rules import constant
 from tensorkeep.transfer.source import Source
+
+if TYPE_CHECKING:
+    from tensorkeep.foreign.tensorizer import Sidecar
 
 _PICKLE = "data.pkl"
 _PICKLE_NAME = re.compile(r"(?:[^/\\]+[/\\])*data\.pkl")
@@ -35,12 +39,15 @@ _OTHER_ARCHIVES = {
 def open_file(offer: Offer) -> Source | None:
     start = bytes(offer.prefix.first(len(zips.MAGIC)))
     if start == zips.MAGIC:
-        archive = open_archive(offer)
-        return open_zip(offer, archive) if archive else None
+        archive = _open_archive(offer)
+        return _open_zip(offer, archive) if archive else None
+    if start in torch_tar.STARTS:
+        table, first = Table(), bytes(offer.prefix.first(512))
+        found = torch_tar.parse(table, reader := offer.prefix.any_order(), first)
+        return TableSource(offer.name, reader, found[1], "torch", False, table, found[0]) if found else None
     if not re.match(rb"\x80[\x02-\x05]|L119", start):
         return None
-    reader, table = offer.prefix.reader, Table()
-    stream.hold(reader, offer.prefix.first)
+    reader, table = offer.prefix.any_order(), Table()
     if _is_stream(offer, start):
         value, pickled, end = torch_stream.parse_stream(reader, 0)
         table.budget.grant(WORK_FOR_EACH_BYTE * pickled + min(end, reader.size or 0))
@@ -59,7 +66,7 @@ def _is_stream(offer: Offer, start: bytes) -> bool:
     return could_be and bool(_STREAM.match(offer.prefix.first(_SHORTEST_STREAM)))
 
 
-def open_archive(offer: Offer) -> zips.Archive | None:
+def _open_archive(offer: Offer) -> zips.Archive | None:
     """The file as a zip, if `torch.save` wrote it."""
     try:
         archive = zips.open_archive(offer.prefix)
@@ -70,15 +77,41 @@ def open_archive(offer: Offer) -> zips.Archive | None:
     return archive if archive and _folder(archive) is not None else None
 
 
-def open_zip(offer: Offer, archive: zips.Archive, persistent: Callable[[Any], Any] | None = None) -> TableSource:
-    """`persistent` is asked about each persistent id first, and gives None for one that is not its own."""
+def _open_zip(offer: Offer, archive: zips.Archive) -> Source:
     table = Table()
-    value, checked = parse_zip(table, archive, persistent)
-    return TableSource(offer.name, offer.prefix.reader, archive.end, "torch", checked, table, value)
+    with ExitStack() as opened:
+
+        @cache
+        def sidecar() -> "Sidecar":
+            from tensorkeep.foreign import tensorizer
+
+            return opened.enter_context(closing(tensorizer.open_sidecar(offer)))
+
+        @cache
+        def beside(number: int, dtype: str | None) -> Typed:
+            nbytes, locate = sidecar().storage(number)
+            locate("")  # which refuses a size that is only claimed
+            return Typed(Storage(nbytes, lambda path: replace(locate(path)[0], path=path)), dtype)
+
+        def tensorized(identity: Any) -> Typed | None:
+            match identity:
+                case ("TensorizerPickler", 0, "storage", int(number), dtype):
+                    name = None if dtype is None else constant(table.meanings, dtype)
+                    torch_stream.held_as(name)
+                    return beside(number, name)
+            return None
+
+        value, checked = parse_zip(table, archive, tensorized)
+        source = TableSource(offer.name, offer.prefix.reader, archive.end, "torch", checked, table, value)
+        source.held.push(opened.pop_all())
+        return source
 
 
 def parse_zip(table: Table, archive: zips.Archive, persistent: Persistent | None = None) -> tuple[Any, bool]:
-    """The inert value, and whether the archive has checksums. With those switched off, torch writes zeros."""
+    """The inert value, and whether the archive has checksums. With those switched off, torch writes zeros.
+
+    `persistent` is asked about each persistent id first, and gives None for one that is not its own.
+    """
     folder, members = _folder(archive), archive.members
     if folder is None:
         raise CorruptError(f"a zip archive that torch.save should have written has no {_PICKLE}.")

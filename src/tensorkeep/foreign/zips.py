@@ -14,7 +14,6 @@ from tensorkeep.errors import CorruptError, FormatError, quote
 from tensorkeep.format import limits
 from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.memory import Bytes
-from tensorkeep.stores import stream
 from tensorkeep.stores.base import Reader
 from tensorkeep.transfer.crc import Crc, crc32
 from tensorkeep.transfer.prefix import Prefix
@@ -54,8 +53,7 @@ def open_archive(prefix: Prefix) -> "Archive | None":
     """The archive that a file begins with, if it does. A pipe is read to its end, and held in memory."""
     if bytes(prefix.first(len(MAGIC))) not in (MAGIC, _END_MAGIC):
         return None
-    reader, was_pipe = prefix.reader, prefix.reader.size is None
-    stream.hold(reader, prefix.first)
+    reader, was_pipe = prefix.any_order(), prefix.reader.size is None
     if was_pipe:
         reader.read(limits.SIZE - 1, np.empty(1, np.uint8))
     assert reader.size is not None
@@ -138,6 +136,8 @@ class Archive:
 
     def _find_directory(self, alone: bool) -> tuple[int, int, int]:
         """Its offset, its length and the archive's end."""
+        if self._size >= _END.size and (found := self._directory_before(self._size - _END.size)):
+            return found
         last = [*self._end_records(max(0, self._size - _TAIL))]
         for at in reversed(last):
             if found := self._directory_before(at):
@@ -163,7 +163,9 @@ class Archive:
     def _directory_before(self, at: int) -> tuple[int, int, int] | None:
         """None if this end record is a member's data, or another archive's."""
         data = self._bytes(max(0, at - _END64.size), min(at, _END64.size) + _END.size)
-        _, length, offset, comment = _END.unpack(data[-_END.size :])
+        magic, length, offset, comment = _END.unpack(data[-_END.size :])
+        if magic != _END_MAGIC:
+            return None
         end = at + _END.size + comment
         if at >= _END64.size:
             magic, *wide, locator, record = _END64.unpack_from(data)

@@ -83,9 +83,19 @@ class Meanings:
         self.budget.spend(len(value))
         return value  # type: ignore[no-any-return]
 
+    def integer(self, value: Any) -> int:
+        """A `torch.Size` keeps NumPy's integers as they were given."""
+        if type(value) is int:
+            return value
+        dtype, data = self.form(value, "numpy.scalar").args
+        name = self.form(dtype, "numpy.dtype").args[0].strip('"')
+        if not name.startswith(("<i", "<u", "|i", "|u")) or len(data) > 8:
+            raise TypeError
+        return int.from_bytes(data, "little", signed=name[1] == "i")
+
     def counts(self, value: Any) -> Shape:
-        numbers = tuple(self.sequence(value))
-        if not all(type(number) is int and 0 <= number <= limits.SIZE for number in numbers):
+        numbers = tuple([number if type(number) is int else self.integer(number) for number in self.sequence(value)])
+        if numbers and not 0 <= min(numbers) <= max(numbers) <= limits.SIZE:
             raise ValueError
         return numbers
 

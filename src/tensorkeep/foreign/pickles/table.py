@@ -1,6 +1,7 @@
 """Numbers the values of one or more pickles as the nodes of one manifest, and serves that as a source."""
 
 from collections.abc import Hashable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -132,19 +133,36 @@ def _is_all(tensor: Strided, storage: Storage) -> bool:
 
 class TableSource(Source):
     def __init__(
-        self, name: str, reader: Reader, end: int, format: str, has_checksums: bool, table: Table, root: Any
+        self,
+        name: str,
+        reader: Reader,
+        end: int,
+        format: str,
+        has_checksums: bool,
+        table: Table,
+        root: Any,
+        *,
+        present: int | None = None,
     ) -> None:
+        """`present` is the size of its files, if it has several."""
         super().__init__(name, reader, end)
         self.format, self.has_checksums, self.metadata = format, has_checksums, {}
         self.manifest = manifest = table.manifest(root)
         self._storages = table.storages
+        self.held = ExitStack()  # closed with it
         try:
             check(manifest)
         except CircularError as error:
             where = place(paths.path_of(manifest.nodes, manifest.root, error.args[0]))
             raise UnsupportedError(f"cannot read {where}: it is among the arguments that would make it.") from None
-        if reader.size is not None and reader.size < end:  # bytes that are only claimed earn no work
-            check_work(manifest, schedule(manifest.nodes, [manifest.root]), present=reader.size)
+        if present is None and reader.size is not None and reader.size < end:
+            present = reader.size
+        if present is not None:  # bytes that are only claimed earn no work
+            check_work(manifest, schedule(manifest.nodes, [manifest.root]), present=present)
+
+    def close(self) -> None:
+        with self.held:
+            super().close()
 
     def extents(self, stored: int) -> list[Extent]:
         return [self._storages[stored].extent(self._paths.get(stored, ""))]

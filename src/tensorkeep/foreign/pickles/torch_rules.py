@@ -46,7 +46,7 @@ def _layout(m: Meanings, name: Any) -> Form:
 
 @rule("torch:Size")
 def _size(m: Meanings, lengths: Any = ()) -> Form:
-    return Form("torch.Size", (tuple(exactly(int, length) for length in m.sequence(lengths)),))
+    return Form("torch.Size", (tuple(map(m.integer, m.sequence(lengths))),))
 
 
 @rule("torch:device")
