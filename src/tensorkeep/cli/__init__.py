@@ -17,7 +17,9 @@ from typing import NoReturn
 from tensorkeep._version import __version__
 from tensorkeep.errors import printable
 
-_COMMANDS: dict[str, str] = {}
+_COMMANDS: dict[str, str] = {
+    "run": "run a script with torch.save and torch.load replaced",
+}
 _EXIT_CODES = "exit codes: 0 fine; 1 damage or differences were found; 2 any other error"
 
 

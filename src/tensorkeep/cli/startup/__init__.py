@@ -1,0 +1,1 @@
+"""`tensorkeep run` puts this folder on `PYTHONPATH`, so it must hold nothing but `sitecustomize`."""

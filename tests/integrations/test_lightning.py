@@ -1,0 +1,143 @@
+import importlib
+import os
+import pickle
+import threading
+
+import pytest
+import torch
+
+import tensorkeep as tk
+from tensorkeep.integrations.lightning import TensorkeepIO, load_from_checkpoint
+from tensorkeep.integrations.torch import patch
+
+from support.classes import Config
+from support.pages import examples
+from support.process import python
+from support.training import weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::tensorkeep.TensorkeepWarning")
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+def pl(request):
+    return importlib.import_module(request.param)
+
+
+def model_class(pl):
+    class Model(pl.LightningModule):
+        def __init__(self, width=3, config=None):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width))
+
+        def training_step(self, batch):
+            return self.net(batch).sub(batch[:, :1]).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
+            return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])]
+
+    return Model
+
+
+def fit(pl, folder, epochs, plugin, resume=None, **options):
+    torch.manual_seed(int(resume is not None))
+    model, keeper = model_class(pl)(**options), pl.callbacks.ModelCheckpoint(folder, save_last=True)
+    trainer = pl.Trainer(max_epochs=epochs, plugins=plugin, callbacks=keeper, **QUIET)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(32.0).reshape(8, 4).sin(), 4), ckpt_path=resume)
+    return model
+
+
+class Gate:
+    """As `progress=`, it holds a save in flight, and can then fail it."""
+
+    def __init__(self):
+        self.opened, self.error = threading.Event(), None
+
+    def __call__(self, done, total):
+        if threading.current_thread() is not threading.main_thread():
+            self.opened.wait(60)
+        if self.error:
+            raise self.error
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_trainer_resumes_bit_for_bit(pl, tmp_path, asynchronous):
+    fit(pl, tmp_path / "run", 2, TensorkeepIO(asynchronous=asynchronous))
+    formats = {path.name: tk.open(path).format for path in (tmp_path / "run").iterdir()}
+    assert formats == {"epoch=1-step=4.ckpt": "tensorkeep", "last.ckpt": "tensorkeep"}
+    resumed = fit(pl, tmp_path / "run", 4, TensorkeepIO(asynchronous=asynchronous), tmp_path / "run" / "last.ckpt")
+    assert weights(resumed) == weights(fit(pl, tmp_path / "whole", 4, None))
+
+
+def test_stock_files_the_patch_and_other_filesystems_resume_too(pl, tmp_path):
+    expected = weights(fit(pl, tmp_path / "whole", 3, None))
+    fit(pl, tmp_path / "stock", 2, None)
+    assert weights(fit(pl, tmp_path, 3, TensorkeepIO(), tmp_path / "stock" / "last.ckpt")) == expected
+    with patch():
+        fit(pl, tmp_path / "patched", 2, None)
+        assert weights(fit(pl, tmp_path, 3, None, tmp_path / "patched" / "last.ckpt")) == expected
+    assert tk.open(tmp_path / "patched" / "last.ckpt").format == "tensorkeep"
+    url = f"memory://{tmp_path}"
+    fit(pl, url, 2, TensorkeepIO(asynchronous=True))
+    assert weights(fit(pl, url, 3, TensorkeepIO(), f"{url}/last.ckpt")) == expected
+
+
+def test_load_from_checkpoint_builds_only_what_is_allowed(pl, tmp_path):
+    model, path = fit(pl, tmp_path, 1, TensorkeepIO(), width=5, config=Config("a")), tmp_path / "last.ckpt"
+    for refused in (lambda: load_from_checkpoint(type(model), path), lambda: TensorkeepIO().load_checkpoint(path)):
+        with pytest.raises(pickle.UnpicklingError, match="Config"):
+            refused()
+    for options in ({"allow": [Config]}, {"weights_only": False}):
+        loaded = load_from_checkpoint(type(model), path, **options)
+        assert (weights(loaded), loaded.hparams.config) == (weights(model), Config("a"))
+    assert TensorkeepIO(allow=[Config]).load_checkpoint(path)["hyper_parameters"]["width"] == 5
+
+
+@pytest.mark.parametrize("error", [None, OSError("the disk is full")])
+def test_an_old_checkpoint_goes_only_once_the_one_in_flight_is_whole(tmp_path, error):
+    gate, weight = Gate(), torch.zeros(3)
+    plugin = TensorkeepIO(asynchronous=True, progress=gate)
+    tk.save({}, tmp_path / "old")
+    plugin.save_checkpoint({"w": weight}, tmp_path / "new")
+    weight += 1
+    plugin.remove_checkpoint(tmp_path / "old")
+    assert (tmp_path / "old").exists() and not (tmp_path / "new").exists()
+    gate.error = error
+    gate.opened.set()
+    if error:
+        with pytest.raises(OSError, match="the disk is full"):
+            plugin.teardown()
+    else:
+        assert plugin.load_checkpoint(tmp_path / "new")["w"].tolist() == [0, 0, 0]
+    assert os.listdir(tmp_path) == ["old" if error else "new"]
+
+
+def test_ranks_of_their_own_hand_their_weights_back(tmp_path):
+    python(
+        """
+        import sys
+        import pytorch_lightning as pl, torch
+        from pytorch_lightning.demos.boring_classes import BoringModel
+        import pickle, tensorkeep as tk
+        from tensorkeep.integrations.lightning import TensorkeepIO
+
+        model, plugin = BoringModel(), TensorkeepIO(asynchronous=True)
+        plugin.save_checkpoint({}, f"{sys.argv[1]}/first")
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_fork", "logger": False, "max_steps": 2}
+        trainer = pl.Trainer(plugins=pickle.loads(pickle.dumps(plugin)), default_root_dir=sys.argv[1], **options)
+        trainer.fit(model)
+        saved = tk.load(trainer.checkpoint_callback.best_model_path, subtree="state_dict")
+        assert torch.equal(saved["layer.weight"], model.layer.weight)
+        """,
+        tmp_path,
+        GLOO_SOCKET_IFNAME="lo",
+        MASTER_ADDR="127.0.0.1",
+        TMPDIR=str(tmp_path),
+    )
+
+
+def test_the_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("lightning.md"), {"__name__": "example"})
