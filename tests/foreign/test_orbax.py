@@ -12,6 +12,7 @@ from orbax.checkpoint import msgpack_utils, v1
 
 import tensorkeep as tk
 
+from support import jax_devices  # noqa: F401
 from support.compare import assert_same
 from support.verbs import assert_reads
 
@@ -52,11 +53,11 @@ def test_a_pytree_reads_as_in_orbax(path, ocdbt, zarr3):
 
 def test_jax_arrays_and_keys_return_as_such(path):
     state = {"int4": jnp.array([-8, -1, 7], jnp.int4), "key": jax.random.key(1, impl="rbg"), "w": jnp.asarray(GRID)}
-    loaded = tk.load(save(path, state))
-    for key, value in state.items():
-        assert isinstance(loaded[key], jax.Array)
-        assert loaded[key].dtype == value.dtype
-        assert (loaded[key] == value).all()
+    for loaded in (tk.load(save(path, state)), tk.restore(jax.eval_shape(lambda: state), path)):
+        for key, value in state.items():
+            assert isinstance(loaded[key], jax.Array)
+            assert loaded[key].dtype == value.dtype
+            assert (loaded[key] == value).all()
     assert_same(GRID, tk.load(path, subtree="w", framework="numpy"))
 
 
