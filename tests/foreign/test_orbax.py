@@ -72,7 +72,9 @@ def test_a_composite_checkpoint_is_a_dict_of_its_items(tmp_path):
         assert checkpoint.metadata == {"note": "x", "n": "1"}
     v1.save_checkpointables(tmp_path / "v1", expected)
     assert_same(expected, tk.load(tmp_path / "v1"))
-    with pytest.raises(tk.FormatError, match="steps of an Orbax run. Give the path of one, such as 5"):
+    v1.save(tmp_path / "leaf", GRID)
+    assert_same({"state": GRID}, tk.load(tmp_path / "leaf"))
+    with pytest.raises(tk.FormatError, match=r"steps of an Orbax run\. Give the path of one, such as 5"):
         tk.load(tmp_path / "run")
     (step / "data").mkdir()
     (step / "data/process_0").write_bytes(b"a custom handler's")

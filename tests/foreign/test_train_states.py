@@ -8,18 +8,16 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from flax.training.train_state import TrainState
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorkeep as tk
 
-from support import jax_devices  # noqa: F401
+from support.jax_devices import sharding
 
 OPTIMIZER = optax.adam(0.1)
 
 
 def train_state(*axes, steps):
-    sharding = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 4), ("x", "y")), PartitionSpec(*axes))
-    params = {"layers": [jax.device_put(jnp.arange(64.0).reshape(8, 8), sharding)]}
+    params = {"layers": [jax.device_put(jnp.arange(64.0).reshape(8, 8), sharding((2, 4), *axes))]}
     state = TrainState.create(apply_fn=None, params=params, tx=OPTIMIZER)
     for _ in range(steps):
         state = state.apply_gradients(grads=params)

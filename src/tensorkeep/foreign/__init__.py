@@ -7,7 +7,6 @@ content is not its format's. Once the content is its format's, any fault in it i
 import importlib
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorkeep.errors import FormatError
@@ -78,8 +77,6 @@ def _open_member(format: str | None, open_ours: Opener, offer: Offer, *, shard: 
 
 def _ask(question: str, format: str | None, *args: Any) -> Source | None:
     for module in dict.fromkeys(_MODULES.values()) if format is None else (_MODULES[format],):
-        if not find_spec(f"{__name__}.{module}"):
-            continue
         opener = getattr(importlib.import_module(f"{__name__}.{module}"), question, None)
         source: Source | None = opener(*args) if opener else None
         if source:

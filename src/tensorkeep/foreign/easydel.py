@@ -15,7 +15,7 @@ from tensorkeep.transfer.source import Source
 
 
 def open_file(offer: Offer) -> Source | None:
-    if offer.prefix.first(1) != b"\x92":
+    if bytes(offer.prefix.first(1)) != b"\x92":
         return None
     reader = offer.prefix.any_order()
     try:

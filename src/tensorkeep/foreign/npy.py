@@ -128,7 +128,7 @@ class _Swapped(Reader):
     """An extent's numbers, little-endian."""
 
     def __init__(self, extent: Extent, unit: int) -> None:
-        self.size, self.parallel = extent.size, extent.reader.parallel
+        self.size, self.parallel, self.distant = extent.size, extent.reader.parallel, extent.reader.distant
         self._extent, self._unit = extent, unit
 
     def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:

@@ -8,6 +8,7 @@ from tensorkeep.foreign import Offer, npy, zips
 from tensorkeep.foreign.assembly import Assembled, Grafted, Located
 from tensorkeep.transfer.source import Extent, Source
 
+_USUAL_HEADER = 128
 _HEADER_FOR_EACH_BYTE = 64  # of the archive. Headers take far longer to parse than to inflate.
 
 
@@ -22,14 +23,20 @@ def open_file(offer: Offer) -> Source | None:
         # An array gives way to another member that has its short name, as in NumPy.
         key = name if name.removesuffix(".npy") in archive.members else name.removesuffix(".npy")
         try:
-            is_array = archive.head(name, len(npy.MAGIC)) == npy.MAGIC
-            header = npy.parse_header(partial(archive.head, name)) if is_array else None
+            header = _header(archive, name)
             if header and (room := room - header.size) < 0:
                 raise LimitError("its arrays' headers inflate out of all proportion to it. Zip it with no compression.")
             tree[key] = _member(source, archive, name, header)
         except (CorruptError, FormatError) as error:
             raise type(error)(f"in {quote(name)}, {error}") from None
     return source.plant(tree)
+
+
+def _header(archive: zips.Archive, name: str) -> npy.Header | None:
+    start = archive.head(name, _USUAL_HEADER)
+    if not start.startswith(npy.MAGIC):
+        return None
+    return npy.parse_header(lambda size: start[:size] if size <= len(start) else archive.head(name, size))
 
 
 def _member(source: Assembled, archive: zips.Archive, name: str, header: npy.Header | None) -> Any:
@@ -43,7 +50,7 @@ def _member(source: Assembled, archive: zips.Archive, name: str, header: npy.Hea
         from tensorkeep.foreign import pickles
 
         table = pickles.Table()
-        value = table.parse_extent(*locate(header.size, name))
+        value = table.parse_extent(archive.extent(name, name, skip=header.size))
         objects = pickles.TableSource(source.name, archive.reader, archive.end, "npz", True, table, value)
         return Grafted(source.graft(objects.manifest, objects.extents) + objects.manifest.root)
     if header.end != size:

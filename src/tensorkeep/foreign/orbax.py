@@ -23,7 +23,7 @@ _TREE, _STEP, _V1_MARK, _OCDBT = "_METADATA", "_CHECKPOINT_METADATA", "orbax.che
 _AGGREGATE, _PLACEHOLDER = "checkpoint", "PLACEHOLDER://"
 _BOOKKEEPING = (_STEP, _V1_MARK, "commit_success.txt", "descriptor")
 _JSON_ITEMS = ("metadata", "metrics", "data.json")
-_EMPTY = {"None": type(None), "NamedTuple": type(None), "Dict": dict, "List": list, "Tuple": tuple}
+_EMPTY: dict[str, type] = {"None": type(None), "NamedTuple": type(None), "Dict": dict, "List": list, "Tuple": tuple}
 _SEQUENCE = 1
 _DEEPEST_ITEM = 3
 
@@ -170,7 +170,9 @@ class _Pytree:
     def read(self) -> Any:
         if self._index is None:
             return self._without_placeholders()
-        leaves = self._index.tree_metadata.values()
+        leaves = list(self._index.tree_metadata.values())
+        if len(leaves) == 1 and not leaves[0].key_metadata:
+            return self._leaf(leaves[0])
         return with_lists(
             nest(([*map(_key, leaf.key_metadata)], self._leaf(leaf)) for leaf in leaves), close_gaps=False
         )

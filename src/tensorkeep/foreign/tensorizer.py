@@ -143,7 +143,7 @@ def _read_index(reader: Reader, file: str = "") -> tuple[list[_Row], int]:
     cursor.skip(16)
     count, room = cursor.number(8), cursor.number(8)
     end = cursor.position + room
-    rows = []
+    rows: list[_Row] = []
     while len(rows) < count and cursor.position < end:
         rows.append(_read_row(cursor, bool(flags & _VERSIONED_ROWS) and cursor.number(4) >= _LONG_SHAPES, file))
     # The count is written last, so a save that died leaves more rows than it says.

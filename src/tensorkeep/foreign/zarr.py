@@ -67,6 +67,8 @@ class Arrays:
 
     def __init__(self, store: Store, cache: Cache, *, ocdbt: bool, zarr3: bool, complete: bool) -> None:
         """If `complete`, the writer stored every chunk, even one of zeros."""
+        if store.distant:  # tensorstore has clients of its own, which cannot be given our keys
+            raise UnsupportedError("Orbax's arrays are read only from a local folder. Download it, and give its path.")
         self._store, self._cache = store, cache
         self._ocdbt, self._zarr3, self._complete = ocdbt, zarr3, complete
         self._sizes = _file_sizes(store)
@@ -81,7 +83,8 @@ class Arrays:
         return tensorstore, tensorstore.Context({"cache_pool#index": {"total_bytes_limit": _CACHED_BYTES}})
 
     def open(self, name: str) -> "Array":
-        members.inside(name)
+        if name:  # a tree that is one array has none
+            members.inside(name)
         tensorstore, context = self._library
         folder = {"driver": "file", "path": os.path.join(self._store.folder, "")}
         spec = {
