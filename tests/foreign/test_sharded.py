@@ -40,6 +40,9 @@ def test_a_sharded_model_is_read_by_its_folder_or_its_index_of_any_name(model):
     assert_same(STATE, tk.load(model))  # by the shards' numbers
     with pytest.raises(tk.FormatError, match="Give its path"):
         tk.load(io.BytesIO((model / "list").read_bytes()))
+    (model / SHARDS[1]).write_bytes(b"")
+    with pytest.raises(tk.CorruptError, match=f"shard '{SHARDS[1]}' cannot be read"):
+        tk.load(model, only="*")
     (model / SHARDS[1]).unlink()
     with pytest.raises(tk.CorruptError, match="2 of a model's 3 shards"):
         tk.load(model)

@@ -60,6 +60,8 @@ def join(
                     raise CorruptError(
                         f"{tensor_at(key)} is in {quote(file)} and in another shard, and no index says which counts."
                     )
+        if not homes:  # nothing names the tensors of an unreadable shard, so a selection could not miss them
+            model.check_length()
         model.describe()
         model.plant(nest((key.split("/"), value) for key, value in tree.items()) if model.format == "flax" else tree)
         opened.pop_all()
