@@ -1,6 +1,6 @@
 """Reads what one file of ours says about itself. Nothing is believed before its checksum has passed."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 
@@ -18,6 +18,15 @@ from tensorkeep.transfer.source import Extent
 
 
 def read_header(prefix: Prefix) -> Header:
+    for _ in range(reads.REFETCHES if prefix.reader.distant else 0):
+        with suppress(CorruptError):
+            return _read_header(prefix)
+        prefix.reader.forget()
+        prefix = Prefix(prefix.reader)
+    return _read_header(prefix)
+
+
+def _read_header(prefix: Prefix) -> Header:
     if not prefix.is_ours():  # only in a folder, where the name says that it should be
         raise CorruptError(str(strangers.explain(bytes(prefix.first(strangers.LOOK_BYTES)))))
     raw = prefix.header()

@@ -16,6 +16,7 @@ from tensorkeep.native import folder, index
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores.base import Reader, Store
 from tensorkeep.stores.reopening import MOST_HELD_OPEN, Reopening
+from tensorkeep.transfer import reads, workers
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.source import Extent, ReplacedError, Source
 
@@ -61,13 +62,17 @@ class NativeSource(Source):
             reader.close()
 
     def _open_data_files(self, files: list[DataFile]) -> None:
+        def hold(number: int) -> None:
+            try:
+                self._readers[number] = opened.enter_context(closing(self._store.open(files[number].name)))
+            except FileNotFoundError:
+                self._refuse_if_replaced()
+                self._readers[number] = None
+
+        count = min(len(files), MOST_HELD_OPEN)
+        threads = min(count, reads.DISTANT_THREADS) if self._store.distant else 1
         with ExitStack() as opened:
-            for number, file in enumerate(files[:MOST_HELD_OPEN]):
-                try:
-                    self._readers[number] = opened.enter_context(closing(self._store.open(file.name)))
-                except FileNotFoundError:
-                    self._refuse_if_replaced()
-                    self._readers[number] = None
+            workers.run(range(count), hold, lambda _: None, threads=threads, ahead=count)
             opened.pop_all()
 
     def _data_file(self, piece: Piece) -> tuple[Reader, Header]:

@@ -57,9 +57,10 @@ class Steps:
         if MANIFEST in names:
             raise FormatError("this is one checkpoint, not a series. For a step, give the folder that it lies in.")
         found = Listing([], [], [])
-        for step in sorted(step for step in map(folder.step_of, names) if step is not None):
-            store = self.store(step)
-            inside = _names(store, FileNotFoundError, NotADirectoryError)
+        steps = sorted(step for step in map(folder.step_of, names) if step is not None)
+        within = self.root.names_within([*map(folder.step_name, steps)])
+        for step in steps:
+            store, inside = self.store(step), within[folder.step_name(step)]
             if MANIFEST in inside:
                 found.committed.append(step)
             elif any(map(folder.data_token, inside)) and not any(store.draft_token(MANIFEST, n) for n in inside):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tensorkeep.errors import CorruptError, quote, tensor_at
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.stores.base import Reader
+from tensorkeep.stores.base import ReplacedError as ReplacedError
 from tensorkeep.transfer.crc import Crc
 
 
@@ -49,10 +50,6 @@ class Extent:
             f"{tensor_at(self.path)} is damaged{file} "
             f"(bytes {self.start + start} to {self.start + stop} fail their checksum)."
         )
-
-
-class ReplacedError(CorruptError):
-    """A newer save took a data file away. Opening the checkpoint again cures it."""
 
 
 class Source(ABC):
