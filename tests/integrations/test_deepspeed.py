@@ -26,6 +26,7 @@ def test_on_two_ranks(tmp_path):
         "reads_stock_files_and_only_allowed_classes",
         "a_failed_write_changes_nothing",
         "exports_for_stock_torch",
+        "serves_without_an_engine",
         "the_example_runs",
     )
     run("-m", "support.deepspeed_ranks", 2, tmp_path, *checks)

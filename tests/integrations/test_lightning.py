@@ -114,6 +114,16 @@ def test_an_old_checkpoint_goes_only_once_the_one_in_flight_is_whole(tmp_path, e
     assert os.listdir(tmp_path) == ["old" if error else "new"]
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_save_replaces_a_link_and_spares_the_checkpoint_behind_it(tmp_path, asynchronous):
+    tk.save({"step": 1}, tmp_path / "best")
+    (tmp_path / "last").symlink_to("best")
+    plugin = TensorkeepIO(asynchronous=asynchronous)
+    plugin.save_checkpoint({"step": 2}, tmp_path / "last")
+    plugin.wait()
+    assert {path.name: tk.load(path)["step"] for path in tmp_path.iterdir()} == {"best": 1, "last": 2}
+
+
 def test_ranks_of_their_own_hand_their_weights_back(tmp_path):
     python(
         """

@@ -121,6 +121,36 @@ def test_what_torch_allows_by_default_is_allowed(write, path):
     assert load(path) == state
 
 
+def test_one_of_torchs_own_functions_is_refused_like_any_other_in_our_files(path):
+    class Reduced:
+        def __reduce__(self):
+            return torch._utils._rebuild_parameter, (torch.ones(1), True, {})
+
+    save(Reduced(), path)
+    with pytest.raises(pickle.UnpicklingError, match="_rebuild_parameter"):
+        load(path)
+    assert type(load(path, weights_only=False)) is nn.Parameter
+
+
+def test_a_stock_file_may_have_more_behind_it(path):
+    with open(path, "wb") as file:
+        legacy(torch.tensor(1), file)
+        legacy(torch.tensor(2), file)
+    assert load(path) == STOCK[1](path) == 1
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+def test_a_subclass_of_parameter_needs_no_allowing_to_return_as_a_parameter(write, path):
+    parameter = Marked(torch.ones(2))
+    parameter.axis = 1
+    write(parameter, path)
+    loaded = load(path)
+    assert (type(loaded), loaded.requires_grad, loaded.axis, loaded.tolist()) == (nn.Parameter, True, 1, [1, 1])
+
+
 def test_numpy_needs_no_allowing(write, path):
     write(np.arange(3), path)
     assert load(path).tolist() == [0, 1, 2]
@@ -240,6 +270,12 @@ def test_tensors_return_to_their_device_unless_they_are_mapped(path, monkeypatch
             load(path, where)
     for where in ("cpu", torch.device("cpu"), {"cuda:99": "cpu"}, lambda s, at: s if at == "cuda:99" else None):
         assert_same(sample(), load(path, where))
+
+
+def test_a_wrapper_subclass_follows_its_parts(write, path):
+    write(classes.Quantized(torch.ones(2, dtype=torch.int8), torch.tensor(0.5)), path)
+    loaded = load(path, "meta", weights_only=False)
+    assert (loaded.device.type, loaded.codes.device.type) == ("meta", "meta")
 
 
 def test_a_fake_mode_gets_fake_tensors(path, monkeypatch):
@@ -389,6 +425,7 @@ def test_dtensors_and_data_loader_workers_on_two_ranks(tmp_path):
                 assert (type(loaded), loaded._spec, loaded.requires_grad) == (DTensor, saved._spec, saved.requires_grad)
                 assert isinstance(loaded, torch.nn.Parameter) == (key == "parameter")
                 assert torch.equal(loaded.to_local(), saved.to_local()) and torch.equal(loaded.full_tensor(), whole)
+            assert all(one.is_meta and one._local_tensor.is_meta for one in torch.load(path, "meta").values())
             dist.destroy_process_group()
 
         with patch():

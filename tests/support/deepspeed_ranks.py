@@ -13,10 +13,11 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler, DynamicLossScaler
 from machine import with_peak
 
 import tensorkeep as tk
-from tensorkeep.integrations.deepspeed import install
+from tensorkeep.integrations.deepspeed import TensorkeepEngine, install
 
 from support.classes import Config
 from support.compare import bits
@@ -24,6 +25,7 @@ from support.pages import examples
 from support.process import MIB
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # or it compiles for minutes
+_AT_ONCE = {"delayed_shift": 1, "consecutive_hysteresis": False}
 CASES = [(stage, bf16) for stage in (0, 1, 2, 3) for bf16 in (False, True)]
 
 
@@ -83,7 +85,8 @@ def resumes(folder):
         run, engine = folder / f"zero{stage}-{bf16}", start(stage, bf16)
         train(engine, 2)
         engine.save_checkpoint(run, client_state={"seen": {0: 4}})
-        if (saved := weights(engine)) and not dist.get_rank():
+        saved = weights(engine)
+        if not dist.get_rank():
             tk.save(saved, run / "expected")
         assert {tk.open(path).format for path in (run / "global_step2").iterdir()} == {"tensorkeep"}
         expected, engine = train(engine, 3), start(stage, bf16, seed=1)
@@ -132,6 +135,18 @@ def exports_for_stock_torch(folder):
     engine.save_16bit_model(folder / "global_step0")
     exported = torch.load(folder / "global_step0" / "pytorch_model.bin")
     assert {name: bits(tensor) for name, tensor in exported.items()} == train(engine, 0)[1]
+
+
+def serves_without_an_engine(folder):
+    """fp16 does not train on every CPU, so its scaler is saved by itself."""
+    scaler = CreateLossScaler(torch.half, 0, True, {"init_scale": 8.0, "scale_window": 9, "min_scale": 1, **_AT_ONCE})
+    scaler.update_scale(overflow=True)
+    engine, path = TensorkeepEngine(), f"{folder}-{dist.get_rank()}"
+    engine.save(state_dict={"loss_scaler": scaler}, path=path)
+    loaded = engine.load(path=path, map_location="cpu")["loss_scaler"]
+    assert (type(loaded), vars(loaded), loaded.cur_scale) == (DynamicLossScaler, vars(scaler), 4)
+    with pytest.raises(TypeError, match="first value"):
+        install((engine, None))
 
 
 def the_example_runs(folder):

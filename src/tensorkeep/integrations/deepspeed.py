@@ -13,8 +13,8 @@ from typing import Any
 from tensorkeep.errors import TensorkeepError, printable
 
 try:
-    from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
     from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
+    from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "this needs deepspeed, which is not installed: pip install deepspeed", name=error.name
@@ -30,12 +30,13 @@ __all__ = ["TensorkeepEngine", "install"]
 
 # What DeepSpeed itself puts into its files. It installs a loaded scaler as the live one.
 _ITS_OWN = (
+    "deepspeed.checkpoint.universal_checkpoint.SubparamShape",
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
     "deepspeed.runtime.fp16.loss_scaler.LossScaleConfig",
     "deepspeed.runtime.fp16.loss_scaler.LossScaleProfile",
     "deepspeed.runtime.zero.config.ZeroStageEnum",
-    "deepspeed.runtime.zero.partition_parameters.PartitionedParamStatus",
+    "deepspeed.runtime.swap_tensor.partitioned_param_swapper.PartitionedParamStatus",
     "deepspeed.utils.tensor_fragment.fragment_address",
 )
 _CHECKPOINT_FILE_END = "_states.pt"
@@ -57,7 +58,6 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
         self.name = type(self).__name__
         given = Settings.checked(allow, options)
         self._settings = Settings((*_ITS_OWN, *given.allow), given.options)
-        self._durable = options.get("durable", True)
         self._info: Any = None  # of the save in progress
         self._written: dict[str, str] = {}  # where each of its files lies for now
         self._failure: Exception | None = None
@@ -69,7 +69,7 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         """Durably, so that `latest` cannot outlive the folder that it names."""
         os.makedirs(path, exist_ok=exist_ok)
-        if self._durable:
+        if self._settings.durable:
             system.sync_folder(os.path.dirname(os.path.realpath(path)))
 
     def create(self, info: Any) -> None:
@@ -101,9 +101,7 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
         try:
             for path, draft in written.items():
                 if draft != path:
-                    os.replace(draft, path)
-                    if self._durable:
-                        system.sync_folder(os.path.dirname(path))
+                    torch_saving.rename(draft, path, self._settings)
         except OSError as error:
             failure = error
         _raise_everywhere(failure, "This tag now holds files of two saves: save it again, or delete it.")
@@ -117,13 +115,13 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
         # Only its name tells the file of `save_16bit_model`, which is for other programs.
         export = not getattr(self._info, "save_latest", False) and not path.endswith(_CHECKPOINT_FILE_END)
         folder, name = os.path.split(path)
-        # No pattern of DeepSpeed's matches the draft.
-        draft = os.path.join(folder, f".{name}.uncommitted") if export or os.path.isfile(path) else path
-        draft = self._written.setdefault(path, draft)
+        # No pattern of DeepSpeed's matches this name. Replicas may write one path, so it has the rank.
+        aside = os.path.join(folder, f".{name}.{0 if _is_alone() else dist.get_rank()}.uncommitted")
+        draft = self._written.setdefault(path, aside if export or os.path.isfile(path) else path)
         if export:
             with open(draft, "wb") as file:
                 torch_stock.save(state, file)
-                if self._durable:
+                if self._settings.durable:
                     system.sync(file.fileno())
         else:
             torch_saving.write(state, draft, self._settings)

@@ -5,7 +5,7 @@ Saves and removals take effect in the order of their calls, so an old checkpoint
 
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
@@ -52,10 +52,12 @@ class TensorkeepIO(*_BASES):  # type: ignore[misc]
         if not isinstance(files, LocalFileSystem):
             with files.transaction, files.open(name, "wb") as file:
                 torch_saving.write(checkpoint, file, self._settings)
-        elif self._asynchronous:
-            self._pending = torch_saving.write(checkpoint, name, self._settings, wait=False)
-        else:
-            torch_saving.write(checkpoint, name, self._settings)
+            return
+        # `save_last="link"` leaves a link to the best checkpoint, which a save must replace and not follow.
+        draft = os.path.join(os.path.dirname(name), f".{os.path.basename(name)}.new") if os.path.islink(name) else name
+        self._pending = torch_saving.write(checkpoint, draft, self._settings, wait=not self._asynchronous)
+        if draft != name:
+            self._afterwards(lambda: torch_saving.rename(draft, name, self._settings))
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
         self.wait()
@@ -69,19 +71,7 @@ class TensorkeepIO(*_BASES):  # type: ignore[misc]
     def remove_checkpoint(self, path: Any) -> None:
         """Behind a save in flight it returns at once, and removes nothing if that save fails."""
         files, name = url_to_fs(str(path))
-        before = self._pending
-
-        def remove() -> None:
-            if before:
-                before.result()
-            if files.exists(name):
-                files.rm(name, recursive=True)
-
-        if before is None:
-            return remove()
-        thread = ThreadPoolExecutor(1, "tensorkeep-remove")
-        self._pending = thread.submit(remove)
-        return thread.shutdown(wait=False)
+        self._afterwards(lambda: files.rm(name, recursive=True) if files.exists(name) else None)
 
     def wait(self) -> None:
         """Return once every save and removal so far has finished, or raise the error of one."""
@@ -97,6 +87,20 @@ class TensorkeepIO(*_BASES):  # type: ignore[misc]
         """Strategies that spawn their ranks pickle the Trainer."""
         self.wait()
         return dict(self.__dict__)
+
+    def _afterwards(self, action: Callable[[], None]) -> None:
+        before = self._pending
+        if before is None:
+            action()
+            return
+
+        def follow() -> None:
+            before.result()
+            action()
+
+        thread = ThreadPoolExecutor(1, "tensorkeep-after")
+        self._pending = thread.submit(follow)
+        thread.shutdown(wait=False)
 
 
 def load_from_checkpoint(cls: Any, path: Any, *args: Any, allow: Iterable[Any] = (), **kwargs: Any) -> Any:

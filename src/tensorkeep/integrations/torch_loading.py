@@ -77,9 +77,9 @@ def read(
         position = None if is_path else location.tell()
         try:
             return _read(location, map_location, settings, permit, mmap, stock=True)
-        except RefusedError:
-            raise
-        except (FormatError, LimitError, UnsupportedError):
+        except (FormatError, LimitError, UnsupportedError) as error:
+            if type(error) is RefusedError:
+                raise
             if position is not None:
                 location.seek(position)
     with permit.for_torch(settings.allow) if isinstance(permit, Allowing) else nullcontext():
@@ -98,7 +98,8 @@ def _read(
     location: Any, map_location: Any, settings: Settings, permit: Allowing | Trusting, mmap: bool, stock: bool = False
 ) -> Any:
     def build(source: Source) -> Any:
-        source.check_length()
+        if not stock:  # torch does not mind what follows its own
+            source.check_length()
         if isinstance(permit, Allowing):
             permit.admit(source.manifest)
         with metering(settings.options.get("progress"), "loading") as meter:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ _MOST_LISTED = 50
 
 class RefusedError(UnsupportedError, pickle.UnpicklingError):
     """The checkpoint names a class or a function that is not allowed."""
+
+
+class TorchsOwnError(RefusedError):
+    """All that was refused is torch's own, which its unpickler knows how to call safely."""
 
 
 class Allowing(Permit):
@@ -43,10 +48,11 @@ class Allowing(Permit):
         for name, uses in kinds.items():
             if uses == {"global"} and isinstance(own.get(name), type):  # a mention of torch.Tensor, say
                 self._safe.setdefault(name, own[name])
+            elif uses == {"torch.subclass"} and self.resolve(name) is REFUSED and _is_parameter_class(name):
+                self._safe[name] = torch.nn.Parameter  # which is what torch would have saved it as
         if refused := [name for name in kinds if self.resolve(name) is REFUSED]:
-            # With only torch's own names left, its unpickler knows better how to use them.
-            error = UnsupportedError if all(name in own for name in refused) else RefusedError
-            listed = ", ".join([*map(quote, refused[:_MOST_LISTED]), *["..."][: len(refused) > _MOST_LISTED]])
+            error = TorchsOwnError if all(name in own for name in refused) else RefusedError
+            listed = ", ".join(map(quote, refused[:_MOST_LISTED])) + (", ..." if len(refused) > _MOST_LISTED else "")
             raise error(
                 f"Weights only load failed: these are not allowed: [{listed}]. If you trust them, pass that list as "
                 "allow= to the patch or the plug-in, or the classes to torch.serialization.add_safe_globals. "
@@ -81,6 +87,13 @@ class Trusting(Permit):
             except Exception as error:
                 raise UnsupportedError(f"{quote(f'{module}.{qualified}')} cannot be imported.") from error
         return self._found[name]
+
+
+def _is_parameter_class(name: str) -> bool:
+    """Among the modules that are imported already, and without running any of their code."""
+    module, _, last = name.rpartition(".")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(last)
+    return isinstance(found, type) and issubclass(found, torch.nn.Parameter)
 
 
 def _pickled_text(text: str) -> bytes:

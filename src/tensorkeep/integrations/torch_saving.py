@@ -12,6 +12,7 @@ from tensorkeep.arrays.torch_adapter import ADAPTER
 from tensorkeep.errors import UnsupportedError, naming, warn
 from tensorkeep.integrations import torch_stock
 from tensorkeep.integrations.torch_settings import Settings
+from tensorkeep.stores import system
 from tensorkeep.tree.encode import encode
 
 
@@ -36,6 +37,13 @@ def write(state: Any, dest: Any, settings: Settings, *, wait: bool = True, proto
         return save.start(encoded)
     save.run(encoded)
     return None
+
+
+def rename(draft: str, path: str, settings: Settings) -> None:
+    """For a file that was written aside, within its folder."""
+    os.replace(draft, path)
+    if settings.durable:
+        system.sync_folder(os.path.dirname(path))
 
 
 class _Rehearsal(pickle.Pickler):

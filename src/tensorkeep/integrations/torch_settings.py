@@ -24,6 +24,10 @@ class Settings:
         settings.save("unused")
         return settings
 
+    @property
+    def durable(self) -> bool:
+        return bool(self.options.get("durable", True))
+
     def place(self, source: Any) -> Place:
         return Place(source, "read", self.options.get("io", "auto"), self.options.get("storage_options"))
 

@@ -1,5 +1,6 @@
 """torch's own `save` and `load`, whatever is patched in, and which files are theirs."""
 
+import io
 import os
 import re
 from typing import Any
@@ -44,8 +45,8 @@ def _peek(location: Any) -> bytes:
         location.seek(position)
     except (AttributeError, OSError):
         return b""
-    if hasattr(location, "seekable") and not location.seekable():
+    if isinstance(location, io.TextIOBase) or (hasattr(location, "seekable") and not location.seekable()):
         return b""
     start = location.read(strangers.LOOK_BYTES)
     location.seek(position)
-    return b"" if isinstance(start, str) else bytes(start)
+    return bytes(start)
