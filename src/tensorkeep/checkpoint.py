@@ -20,7 +20,7 @@ class Checkpoint:
 
     @property
     def format(self) -> str:
-        """Either "tensorkeep" or "safetensors"."""
+        """Such as "tensorkeep", "safetensors" or "torch": what the content says that it is."""
         return self._source.format
 
     @property

@@ -17,7 +17,11 @@ from typing import NoReturn
 from tensorkeep._version import __version__
 from tensorkeep.errors import printable
 
-_COMMANDS: dict[str, str] = {
+_COMMANDS = {
+    "inspect": "show what a checkpoint holds",
+    "verify": "read every byte, and list all damage",
+    "diff": "compare two checkpoints",
+    "convert": "write a checkpoint in another format, or a part of it",
     "run": "run a script with torch.save and torch.load replaced",
 }
 _EXIT_CODES = "exit codes: 0 fine; 1 damage or differences were found; 2 any other error"

@@ -3,13 +3,12 @@
 Nothing is parsed as markup. What a terminal would act on, or its encoding lacks, is shown as an escape.
 """
 
-import argparse
 import json
 import math
 import os
 import re
-import shutil
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
@@ -22,7 +21,7 @@ _WIDEST_COLUMN = 64  # a longer cell pushes its own row along, and no other
 _KEYWORD = re.compile(
     r"""(?<!\w)('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
     r"|(?<![\w/.-])(subtree|only|rename|dtype|max_file_size|format)=(\[\.\.\.\]|(?=[\s'\",.]))"
-    r"|\b(tensorkeep\.verify)\b"
+    r"|\btensorkeep\.verify\b|^max_file_size(?= must)"
 )
 
 
@@ -35,17 +34,8 @@ class Cell(NamedTuple):
 Row: TypeAlias = Sequence[Cell | str]
 
 
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
-
-
 def shows_progress() -> bool:
     return _is_terminal(sys.stderr)
-
-
-def width() -> int | None:
-    """None where lines do not wrap."""
-    return shutil.get_terminal_size().columns if _is_terminal(sys.stdout) else None
 
 
 def can_show(text: str) -> bool:
@@ -96,7 +86,7 @@ def in_flags(message: str) -> str:
 
     def flag(match: re.Match[str]) -> str:
         if match[2] is None:
-            return match[1] or "'tensorkeep verify'"
+            return match[1] or ("--max-file-size" if match[0] == "max_file_size" else "'tensorkeep verify'")
         return f"--{match[2].replace('_', '-')}" + (" " if message[match.end() : match.end() + 1] in ("'", '"') else "")
 
     return _KEYWORD.sub(flag, message)
@@ -135,6 +125,4 @@ def _safe(text: str, stream: TextIO | None) -> str:
 def _length(text: str) -> int:
     if text.isascii():
         return len(text)
-    from rich.cells import cell_len  # late, because its import is slow
-
-    return cell_len(text)
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)

@@ -1,0 +1,91 @@
+"""What a conversion is to carry over: nodes, with a streamed array for each tensor. No value is built."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tensorkeep import dtypes
+from tensorkeep.arrays import cast
+from tensorkeep.converting.streamed import Streamed
+from tensorkeep.dtypes import DType
+from tensorkeep.errors import UnsupportedError, place
+from tensorkeep.format import paths
+from tensorkeep.format.manifest import Blob, Tensor
+from tensorkeep.format.schedule import schedule
+from tensorkeep.transfer.source import Source
+from tensorkeep.tree.build import inside_objects
+from tensorkeep.tree.patterns import Rename
+from tensorkeep.tree.selection import Selection
+
+_MOST_LISTED = 200
+
+
+class Request(NamedTuple):
+    """These mean what they do in a load."""
+
+    subtree: str | None
+    only: list[str] | None
+    rename: Rename | None
+    dtype: DType | None
+
+    @classmethod
+    def checked(
+        cls, subtree: str | None, only: str | Iterable[str] | None, rename: Rename | None, dtype: Any
+    ) -> "Request":
+        globs = None if only is None else [only] if isinstance(only, str) else list(only)
+        return cls(subtree, globs, rename, None if dtype is None else cast.parse_target(dtype))
+
+
+class Choice:
+    def __init__(self, source: Source, request: Request) -> None:
+        subtree, only, rename, dtype = request
+        if subtree is None and only is None:
+            source.check_length()
+        self.source = source
+        self.selection = Selection(source.manifest, subtree)
+        if only is not None:
+            self.selection.keep(only)
+        if rename is not None:
+            self.selection.rename(rename)
+        self.nodes, self.root = self.selection.nodes, self.selection.root
+        plan = schedule(self.nodes, [self.root])
+        self.reached = sorted({*plan.leaves, *(index for index, _ in plan.steps)})
+        self.inside = inside_objects(self.nodes, plan)  # these belong to an object, and keep their dtype and type
+        self.arrays: dict[int, Streamed] = {}
+        for index in self.reached:
+            if type(node := self.nodes[index]) is Tensor:
+                view = source.manifest.view(node)
+                saved = dtypes.lookup(view.dtype)
+                is_cast = saved.is_wide_float and view.shape and index not in self.inside and saved != dtype
+                self.arrays[index] = Streamed(source, node, dtype if is_cast else None)
+        self.notes: list[str] = []  # what the caller should know of the result
+
+    def blob(self, node: Blob) -> Streamed:
+        return Streamed(self.source, Tensor(node.stored, "numpy"))
+
+    def move(self, index: int, framework: str) -> None:
+        """Have a tensor load in another framework."""
+        array = self.arrays[index]
+        array.node = msgspec.structs.replace(array.node, framework=framework, big_endian=False, weak_type=False)
+
+    def note_keys(self, format: str) -> None:
+        if keys := {index for index, array in self.arrays.items() if array.node.prng}:
+            found = [visit.path for visit in paths.walk(self.nodes, self.root) if visit.node in keys]
+            self.notes.append(
+                f"{format} has no type for JAX's PRNG keys, so these are their uint32 words: {some(found)}."
+            )
+
+
+def cannot_hold(format: str, problems: Sequence[tuple[str, str]], cure: str) -> UnsupportedError:
+    """One error for all the paths, each with what is there."""
+    lines = [f"{place(path)}: {problem}" for path, problem in problems[:_MOST_LISTED]]
+    if len(problems) > _MOST_LISTED:
+        lines.append(f"and {len(problems) - _MOST_LISTED:,} more")
+    listed = "".join(f"\n  {line}" for line in lines)
+    return UnsupportedError(f"{format} cannot hold these:{listed}\n{cure} Nothing was written.")
+
+
+def some(paths: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(paths) - most:,} more" if len(paths) > most else ""
+    return ", ".join(map(place, paths[:most])) + more
