@@ -8,7 +8,10 @@ import fractions
 import io
 import itertools
 import pathlib
+import pickle
 import random
+import struct
+import tarfile
 import types
 import uuid
 import warnings
@@ -44,6 +47,56 @@ def zip_of(members, method=zipfile.ZIP_STORED):
     with zipfile.ZipFile(buffer, "w", method, compresslevel=1) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+class SetBy:
+    """Names a function to set its state."""
+
+    def __init__(self, held=None):
+        self.held = held
+
+    def __reduce__(self):
+        return SetBy, (), self.held, None, None, SetBy.__init__
+
+
+class Reduced:
+    """Pickles as it is told."""
+
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+class Pair:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __reduce__(self):
+        return Pair, self.parts
+
+
+def oldest_tar():
+    """As torch 0.1 wrote a dict of a tensor and of a transposed view into a part of its storage."""
+
+    def pickles(*values):
+        return b"".join(value if type(value) is bytes else pickle.dumps(value, 2) for value in values)
+
+    data = struct.pack("<q6f", 6, *range(6))
+    whole, part = struct.pack("<i4x3q", 1, 6, 1, 0), struct.pack("<i4x5q", 2, 2, 2, 1, 2, 0)
+    members = {
+        "sys_info": pickles({"protocol_version": 1000, "little_endian": True}),
+        "pickle": b"\x80\x02}(U\x01wU\x0220QU\x01tU\x0221Qu.",
+        "tensors": pickles(2, (20, 10, torch.FloatTensor), whole, (21, 11, torch.FloatTensor), part),
+        "storages": pickles(1, (10, "cpu", torch.FloatStorage), data, [(11, 10, 2, 4)]),
+    }
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:", format=tarfile.PAX_FORMAT) as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(content), 1.5
+            archive.addfile(info, io.BytesIO(content))
     return buffer.getvalue()
 
 

@@ -4,6 +4,7 @@ Its index is a pickle. Each chunk of a tensor, and each other value, is a whole 
 A damaged or missing file costs only the values that are in it.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -17,11 +18,10 @@ from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, Unsupp
 from tensorkeep.foreign import dcp_index, members, torch_file, zips
 from tensorkeep.foreign.dcp_index import Chunk, Entry, Item
 from tensorkeep.foreign.pickles import Call, Storage, Strided, Table, TableSource
-from tensorkeep.foreign.pickles.meanings import MISFITS
+from tensorkeep.foreign.pickles.torch_rules import undressed
 from tensorkeep.format.check import check_shape
-from tensorkeep.format.forms import Form
 from tensorkeep.format.header import CHUNK_BYTES
-from tensorkeep.format.manifest import DRESSED, View
+from tensorkeep.format.manifest import View
 from tensorkeep.format.tiling import tiles
 from tensorkeep.stores.base import Reader, Store
 from tensorkeep.stores.reopening import MOST_HELD_OPEN, Reopening
@@ -147,7 +147,10 @@ class _DcpSource(TableSource):
     def _parse(self, table: Table, item: Item) -> Any:
         if item.transforms:
             raise FormatError(f"it passed through DCP's extension {quote(item.transforms)}, which only torch reads.")
-        value, checked = torch_file.parse_zip(table, zips.Archive(self._files.holding(item), item.offset, item.size))
+        archive = zips.Archive(self._files.holding(item), item.offset, item.size)
+        if not all(member.is_stored for member in archive.members.values()):  # each could be a small bomb
+            raise CorruptError("a zip archive is compressed, which DCP never does.")
+        value, checked = torch_file.parse_zip(table, archive)
         if not checked:
             self._all_checked = self.has_checksums = False
         return value
@@ -159,7 +162,7 @@ class _DcpSource(TableSource):
         for chunk in chunks:  # before anything is allocated
             with _within(chunk.item.file, path):
                 self._files.holding(chunk.item)
-                if not chunk.item.transforms and np.prod(chunk.shape, dtype=object) * itemsize > chunk.item.size:
+                if not chunk.item.transforms and math.prod(chunk.shape) * itemsize > chunk.item.size:
                     raise CorruptError("a chunk has fewer bytes than its shape needs.")
         shards = [Shard(one.offsets, one.shape, cache(partial(self._locate, entry, one, path))) for one in chunks]
         if not shards:
@@ -174,13 +177,10 @@ class _DcpSource(TableSource):
     def _locate(self, entry: Entry, chunk: Chunk, path: str) -> tuple[list[Extent], View]:
         with _within(chunk.item.file, path):
             table = Table()
-            tensor = table.meanings.of(self._parse(table, chunk.item))
-            try:
-                if type(tensor) is Form and tensor.kind in DRESSED:
-                    tensor = table.meanings.of(tensor.args[0])
-                view = tensor.view
-            except MISFITS:
-                raise UnsupportedError("a chunk is not a dense tensor. Leave it out with only=[...].") from None
+            tensor = undressed(table.meanings, self._parse(table, chunk.item))
+            if type(tensor) is not Strided:
+                raise UnsupportedError("a chunk is not a dense tensor. Leave it out with only=[...].")
+            view = tensor.view
             overlaps = strides.may_overlap_itself(view.shape, view.strides, dtypes.lookup(view.dtype).itemsize)
             if (view.dtype, view.shape) != (entry.dtype, chunk.shape) or overlaps:
                 raise CorruptError("a chunk is not the one that the index describes.")

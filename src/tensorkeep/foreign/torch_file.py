@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _PICKLE = "data.pkl"
 _PICKLE_NAME = re.compile(r"(?:[^/\\]+[/\\])*data\.pkl")
+# Before protocol 2 a pickle has no mark, so these are how a dict, a list, an object and torch's stream begin.
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p[01]|[]}]q[\0\1]|ccop|ccol|cnum|L119")
 _STREAM = re.compile(
     rb"(\x80[\x02-\x05](\x95.{8})?\x8a\x0a%s)|L%d"
     % (re.escape(torch_stream.MAGIC.to_bytes(10, "little")), torch_stream.MAGIC),
@@ -45,7 +47,7 @@ def open_file(offer: Offer) -> Source | None:
         table, first = Table(), bytes(offer.prefix.first(512))
         found = torch_tar.parse(table, reader := offer.prefix.any_order(), first)
         return TableSource(offer.name, reader, found[1], "torch", False, table, found[0]) if found else None
-    if not re.match(rb"\x80[\x02-\x05]|L119", start):
+    if not _PICKLE_START.match(start):
         return None
     reader, table = offer.prefix.any_order(), Table()
     if _is_stream(offer, start):

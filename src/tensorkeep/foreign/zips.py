@@ -211,6 +211,12 @@ def _widen(extra: bytes, *numbers: int) -> tuple[int, ...]:
     return numbers
 
 
+class _Mark(NamedTuple):
+    inflater: Any
+    taken: int  # of the packed bytes
+    position: int
+
+
 class _Inflating(Reader):
     """A deflated member. It goes back by starting again from the last mark that it has passed."""
 
@@ -222,7 +228,8 @@ class _Inflating(Reader):
         self._offset = offset
         self._member = member
         self._lock = threading.Lock()
-        self._marks: list[tuple[Any, int]] = []  # after the start: an inflater, and the bytes that it has taken
+        self._marks: list[_Mark] = []  # after the start
+        self._recent: _Mark | None = None  # where the last read began, since the next often overlaps it
         self._inflater: Any = None
         self._taken = self._position = 0
 
@@ -231,12 +238,15 @@ class _Inflating(Reader):
 
         stop = min(offset + len(into), self.size)
         with self._lock:
-            mark = min(offset // _MARK_EVERY, len(self._marks))
-            if self._inflater is None or not mark * _MARK_EVERY <= self._position <= offset:
-                inflater, self._taken = self._marks[mark - 1] if mark else (zlib_ng.decompressobj(-15), 0)
-                self._inflater, self._position = inflater.copy(), mark * _MARK_EVERY
+            passed = min(offset // _MARK_EVERY, len(self._marks))
+            mark = self._marks[passed - 1] if passed else _Mark(zlib_ng.decompressobj(-15), 0, 0)
+            if self._recent and mark.position <= self._recent.position <= offset:
+                mark = self._recent
+            if self._inflater is None or not mark.position <= self._position <= offset:
+                self._inflater, self._taken, self._position = mark.inflater.copy(), mark.taken, mark.position
             while self._position < stop:
-                at = self._position
+                if (at := self._position) == offset:
+                    self._recent = self._mark()
                 try:
                     data = self._inflate((offset if at < offset else stop) - at)
                 except (zlib_ng.error, EOFError):
@@ -245,7 +255,7 @@ class _Inflating(Reader):
                 if at >= offset:
                     into.data[at - offset : self._position - offset] = data
             if self._position == self.size:
-                self._inflater = None  # an archive may have many thousands of members
+                self._inflater = self._recent = None  # an archive may have many thousands of members
         return max(0, stop - offset)
 
     def _inflate(self, most: int) -> bytes:
@@ -257,8 +267,11 @@ class _Inflating(Reader):
         self._taken += packed - len(self._inflater.unconsumed_tail)
         self._position += len(data)
         if self._position == (len(self._marks) + 1) * _MARK_EVERY:
-            self._marks.append((self._inflater.copy(), self._taken))
+            self._marks.append(self._mark())
         return data
+
+    def _mark(self) -> _Mark:
+        return _Mark(self._inflater.copy(), self._taken, self._position)
 
     def close(self) -> None:
         """The archive's reader is its source's to close."""

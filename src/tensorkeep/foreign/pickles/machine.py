@@ -78,8 +78,9 @@ class _Machine:
 
     def run(self) -> Any:
         read, memo, steps, pushes = self.read, self.memo, _STEPS, _PUSHES
+        code = last = b""
         while True:
-            code = read(1)
+            earlier, last, code = last, code, read(1)
             # The commonest come first, and cost no call.
             if code == b"q":
                 memo[read(1)[0]] = self.stack[-1]
@@ -94,6 +95,8 @@ class _Machine:
             elif push := pushes.get(code):
                 value = push(self)  # which may change the stack
                 self.stack.append(value)
+            elif code == pickle.POP and (earlier, last) == (pickle.TUPLE2, pickle.REDUCE):
+                self._set_by_function()
             elif code == pickle.STOP:
                 (value,) = () if self._below else self.stack
                 return value
@@ -157,15 +160,13 @@ class _Machine:
         del self.stack[-count:]
         return values
 
-    def pop(self) -> None:
-        dropped = self.stack.pop() if self.stack else self.marked()
-        target = self.stack[-1] if self.stack else None
-        # A function that sets an object's state is called for its effect alone.
-        if type(dropped) is Call and type(target) is Call and len(dropped.args) == 2 and dropped.args[0] is target:
-            if dropped.kind != "call":
-                raise ValueError
-            args = (copy.copy(target), Name(dropped.name), dropped.args[1])
-            target.__init__("call", class_name(set_state_by), args)  # type: ignore[misc]
+    def _set_by_function(self) -> None:
+        """The one call that pickle makes for its effect alone, and so the one whose parts it does not memoize."""
+        setting, target = self._open(self.stack.pop()), self._open(self.stack[-1])
+        if setting.args[0] is not target:
+            raise ValueError
+        args = (copy.copy(target), Name(setting.name), setting.args[1])
+        target.__init__("call", class_name(set_state_by), args)  # type: ignore[misc]
 
     def add(self, items: list[Any]) -> None:
         target = self.stack[-1]
@@ -306,7 +307,7 @@ _STEPS: dict[bytes, Callable[[_Machine], object]] = {
     pickle.PROTO: _Machine.set_protocol,
     pickle.FRAME: lambda m: m.read(8),
     pickle.MARK: _Machine.mark,
-    pickle.POP: _Machine.pop,
+    pickle.POP: lambda m: m.stack.pop() if m.stack else m.marked(),
     pickle.POP_MARK: _Machine.marked,
     pickle.PUT: lambda m: m.memo.update({m.slot(): m.stack[-1]}),
     pickle.APPEND: lambda m: m.add(m.top(1)),

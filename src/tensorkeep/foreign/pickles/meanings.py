@@ -4,6 +4,7 @@ A rule is given a call's arguments, and by keyword the items, pairs and state th
 take them, or fails on them, the call keeps its name: it then needs `allow`, and nothing in it is lost.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -139,7 +140,9 @@ class Meanings:
         dtype = dtypes.to_numpy(dtypes.lookup(view.dtype))
         if dtype is None or dtype.kind not in "iuf":
             raise TypeError
-        self.budget.spend(storage.nbytes + int(np.prod(view.shape, dtype=object)))
+        if len(view.shape) > 2:
+            raise TypeError
+        self.budget.spend(storage.nbytes // 8 + math.prod(length or 1 for length in view.shape) // 2)
         extent = storage.locate("")
         data = np.empty(storage.nbytes, np.uint8)
         reads.execute(gather.gather_range([extent], 0, data))

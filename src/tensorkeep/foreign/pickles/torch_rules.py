@@ -13,7 +13,7 @@ from tensorkeep.foreign.pickles.torch_stream import QUANTIZED, device_name, held
 from tensorkeep.foreign.pickles.values import Call, Name, Strided, Typed, malformed
 from tensorkeep.format import limits
 from tensorkeep.format.forms import Form
-from tensorkeep.format.manifest import View
+from tensorkeep.format.manifest import DRESSED, View
 from tensorkeep.strides import Shape
 
 _SCHEMES = [f"per_{unit}_{how}" for unit in ("tensor", "channel") for how in ("affine", "symmetric")]
@@ -33,6 +33,12 @@ _COST_OF_A_PART = 16
 def constant(m: Meanings, value: Any) -> str:
     """The name of a dtype, a layout or a scheme."""
     return exactly(str, m.form(value, "torch.constant").args[0]).removeprefix("torch.")
+
+
+def undressed(m: Meanings, value: Any) -> Any:
+    """A tensor without its attributes or its subclass."""
+    found = m.of(value)
+    return m.of(found.args[0]) if type(found) is Form and found.kind in DRESSED else found
 
 
 def _constant_form(name: str) -> Form:
@@ -206,7 +212,8 @@ def _meta(m: Meanings, dtype: Any, shape: Any, steps: Any, grad: Any) -> Form:
 def _from_device(m: Meanings, data: Any, dtype: Any, device: Any, grad: Any) -> Strided:
     tensor, name = exactly(Strided, m.of(data)), constant(m, dtype)
     if (tensor.view.dtype, name) == ("float32", "bfloat16"):  # it was widened, since NumPy has no such dtype
-        tensor = replace(tensor, view=View(name, tensor.view.shape, tensor.view.strides, tensor.view.offset + 2))
+        shape, steps = tensor.view.shape, tensor.view.strides
+        tensor = replace(tensor, view=View(name, shape, steps, 0 if 0 in shape else tensor.view.offset + 2))
     if tensor.view.dtype != name:
         raise TypeError
     tensor.storage.device = device_name(device)
@@ -264,5 +271,7 @@ def _nested(m: Meanings, values: Any, shapes: Any, steps: Any, offsets: Any) -> 
 @rule("torch.nested._internal.nested_tensor:_rebuild_njt")
 def _jagged(m: Meanings, options: Any) -> Form:
     given = m.fields(options)
-    values = _dressed(m, given["values"], given.get("requires_grad", False), False)
-    return Form("torch.jagged", (values, given["offsets"], given["lengths"], given["_ragged_idx"]))
+    # The attributes that torch gives the parts are hints to its compiler, and it will give them again.
+    values, offsets, lengths = (undressed(m, given[part]) for part in ("values", "offsets", "lengths"))
+    values = _dressed(m, values, given.get("requires_grad", False), False)
+    return Form("torch.jagged", (values, offsets, lengths, given["_ragged_idx"]))
