@@ -293,7 +293,7 @@ def test_every_cut_is_refused(legacy):
 def test_saves_in_a_row_are_read_one_by_one(kind, zips):
     writers = [pickle.dumps, lambda value: pickle.dumps(value, 2), dumps, *[torch_bytes] * 2 * zips]
     writers += [lambda value, n=n: torch_bytes(value, legacy=True, protocol=n) for n in (1, 2, 4)]
-    values = [1, [torch.ones(2), torch_bytes(0)]]
+    values = ["short" * 10, [torch.ones(2), torch_bytes(0)]]
     file = kind(b"".join(write(value) for value in values for write in writers) + b"rest")
     for value in values:
         for _ in writers:

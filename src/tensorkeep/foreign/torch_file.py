@@ -62,7 +62,7 @@ def open_file(offer: Offer) -> Source | None:
 
 def _is_stream(offer: Offer, start: bytes) -> bool:
     """Reads no further than the shortest pickle that begins so, since another may follow on a pipe."""
-    if start[2:3] == b"\x95" and offer.prefix.first(13)[-2:] != b"\x8a\x0a":
+    if start[2:3] == b"\x95" and bytes(offer.prefix.first(13)[-2:]) != b"\x8a\x0a":
         return False
     could_be = start[2:3] == b"\x95" or start[2:] in (b"\x8a\x0a", b"19")
     return could_be and bool(_STREAM.match(offer.prefix.first(_SHORTEST_STREAM)))

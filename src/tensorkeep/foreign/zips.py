@@ -249,7 +249,7 @@ class _Inflating(Reader):
                     self._recent = self._mark()
                 try:
                     data = self._inflate((offset if at < offset else stop) - at)
-                except (zlib_ng.error, EOFError):
+                except (zlib_ng.error, EOFError):  # type: ignore[misc]
                     self._inflater = None
                     raise _damaged(f"{quote(self._member.name)} cannot be inflated") from None
                 if at >= offset:

@@ -33,7 +33,7 @@ _DOUBLE = struct.Struct(">d")
 def parse(reader: Reader, start: int, stop: int | None = None, persistent: Persistent | None = None) -> tuple[Any, int]:
     """The pickle at `start`, and its end. A pipe is not read past that."""
     size = 1 if reader.size is None else max(1, min(_BUFFER, (reader.size if stop is None else stop) - start))
-    file = io.BufferedReader(_Raw(reader, start, limits.SIZE if stop is None else stop), size)
+    file: Any = io.BufferedReader(_Raw(reader, start, limits.SIZE if stop is None else stop), size)
     machine = _Machine(reader, file, persistent)
     try:
         return machine.run(), file.tell()
@@ -98,8 +98,9 @@ class _Machine:
             elif code == pickle.POP and (earlier, last) == (pickle.TUPLE2, pickle.REDUCE):
                 self._set_by_function()
             elif code == pickle.STOP:
-                (value,) = () if self._below else self.stack
-                return value
+                if self._below or len(self.stack) > 1:
+                    raise ValueError
+                return self.stack[0]
             else:
                 steps[code](self)
 
@@ -180,7 +181,7 @@ class _Machine:
     def add_pairs(self, pairs: list[Any]) -> None:
         target = self._open(self.stack[-1])
         if target.pairs:
-            target.pairs += _even(pairs)  # type: ignore[operator]
+            target.pairs += _even(pairs)
         else:
             target.pairs = _even(pairs)
 

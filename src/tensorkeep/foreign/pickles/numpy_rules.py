@@ -63,7 +63,7 @@ def _dtype(m: Meanings, code: Any, *flags: Any, state: Any) -> Form:
         raise ValueError
     description: Any
     if names is not None:
-        by_name, listed = m.fields(fields), []
+        by_name, listed = m.fields(fields), list[Any]()
         for name in map(m.text, m.sequence(names)):
             kind, offset, *title = m.sequence(by_name[name])
             listed.append([name, _description(m, kind), exactly(int, offset), m.text(title[0]) if title else None])

@@ -1,6 +1,5 @@
 """Numbers the values of one or more pickles as the nodes of one manifest, and serves that as a source."""
 
-from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -37,8 +36,8 @@ class Table:
         self.storages: list[Storage] = []  # one for each stored tensor
         self._nodes: list[Node] = []
         self._tensors: list[Stored] = []
-        self._by_value: dict[Hashable, int] = {}
-        self._by_identity: dict[int, int] = {}
+        self._by_value: dict[Any, int] = {}
+        self._by_identity: dict[Any, int] = {}
         self._alive: list[Any] = []  # so that no id is used twice
         self._pending: list[tuple[int, Form]] = []
         self._users: dict[Storage, list[tuple[int, Strided]]] = {}
@@ -102,7 +101,7 @@ class Table:
             self._pending.append((index, Form("list", items=value) if cls is list else Form("tuple", value)))
         elif value is not None:
             as_is = paths.is_utf8(value) if cls is str else cls in (int, bool) and abs(value) <= scalars.JSON_INT
-            return value if as_is else scalars.encode(value)  # type: ignore[no-any-return]
+            return value if as_is else scalars.encode(value)
         return None
 
     def _add(self, storage: Storage, dtype: str, shape: strides.Shape) -> int:
