@@ -3,13 +3,15 @@ BIN := .venv/bin
 # The release that the tests and the figures were run with. A looser range may fetch a build of several GB.
 TORCH := torch==2.13.0
 READY := .venv/ready
+SERVERS := .venv/servers
+AZURITE := azurite@3.37.0
 
-.PHONY: demo test lint test-big fuzz bench
+.PHONY: demo test lint test-big fuzz bench bench-remote servers
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint servers
 	$(BIN)/pytest
 
 lint: $(READY)
@@ -18,7 +20,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-big: $(READY)
+test-big: servers
 	$(BIN)/pytest -m big
 
 CASES ?= 1000000
@@ -29,6 +31,27 @@ fuzz: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/growth.py
+
+# s3fs needs an older boto3 than the tests have, so the peers get a folder of their own.
+bench-remote: servers
+	$(BIN)/pip install --quiet --upgrade --target .venv/peers s3fs boto3
+	$(BIN)/pip install --quiet --upgrade --target .venv/peers --no-deps humanize runai-model-streamer runai-model-streamer-s3
+	PYTHONPATH=.venv/peers:tests $(BIN)/python benchmarks/remote.py
+
+# The tests start these on loopback: MinIO for S3, and Azurite, which runs on Node.js, for Azure.
+servers: export PATH := $(abspath $(SERVERS)/minio/bin):$(abspath $(SERVERS)/node/bin):$(PATH)
+servers: $(READY)
+	@$(call program,minio,minio-server,$(SERVERS)/minio)
+	@$(call program,npm,nodejs,$(SERVERS)/node)
+	@test -x $(SERVERS)/azurite/node_modules/.bin/azurite-blob || command -v azurite-blob >/dev/null || \
+		npm install --prefix $(SERVERS)/azurite --loglevel error --ignore-scripts --no-audit --no-fund $(AZURITE)
+
+# Its arguments: a program, its package on conda-forge, and where to install that if the program is not on PATH.
+define program
+command -v $(1) >/dev/null || { \
+	command -v micromamba >/dev/null || { echo "The tests need $(1): put it on PATH, or install micromamba." >&2; exit 1; }; \
+	micromamba create --yes --quiet --prefix $(abspath $(3)) --override-channels --channel conda-forge $(2); }
+endef
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

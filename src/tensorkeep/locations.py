@@ -1,24 +1,26 @@
 """From what a caller passes as `dest` or `source` to a store and a format."""
 
+import errno
 import io
 import os
-import re
 import stat
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO as FileObject
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 
 from tensorkeep import foreign
-from tensorkeep.errors import FormatError, UnsupportedError, naming
+from tensorkeep.errors import CorruptError, FormatError, naming
 from tensorkeep.format import strangers
 from tensorkeep.native import commit, reader
 from tensorkeep.native.folder import MANIFEST
-from tensorkeep.stores import stream
-from tensorkeep.stores.base import IO, Store
+from tensorkeep.stores import stream, urls
+from tensorkeep.stores.base import IO, Reader, Store
 from tensorkeep.stores.local import LocalStore
+from tensorkeep.stores.remote import Remote
+from tensorkeep.transfer import reads, resend
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import ReplacedError, Source
@@ -31,11 +33,10 @@ T = TypeVar("T")
 _ATTEMPTS = 5
 _FORMATS = ("tensorkeep", *foreign.FORMATS)
 _REREADS = 100  # of a folder that newer saves keep replacing
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 class Place:
-    """A path or a binary file object."""
+    """A path, a URL or a binary file object. Its `name` is for messages, and holds no secret."""
 
     def __init__(self, location: Any, method: str, mode: IO = "auto", options: StorageOptions = None) -> None:
         """`method` is what a file object must have: "read" or "write"."""
@@ -43,10 +44,13 @@ class Place:
             raise ValueError(f"io must be 'auto', 'direct' or 'buffered', not {mode!r}")
         self._mode = mode
         self._file = None
+        self._remote: Remote | None = None
         if isinstance(location, (str, bytes, os.PathLike)):
             self.name = os.fsdecode(location)
-            if scheme := _URL.match(self.name):  # the rest may hold a secret
-                raise UnsupportedError(f"this release cannot reach {scheme[0]} URLs. Pass a path or an open file.")
+            if url := urls.parse(self.name):
+                self.name = url.name(url.key)
+                with naming(self.name):
+                    self._remote = Remote(url, options, to_write=method == "write")
         elif isinstance(location, io.TextIOBase):
             raise TypeError("a checkpoint is binary: open the file with 'rb' or 'wb'")
         elif hasattr(location, method) or (method == "read" and hasattr(location, "readinto")):
@@ -61,6 +65,9 @@ class Place:
         """With `hold`, a pipe keeps what it has passed, for a caller that reads more than once."""
         if format not in (None, *_FORMATS):
             raise ValueError(f"format must be one of {', '.join(map(repr, _FORMATS))}, not {format!r}")
+        for _ in range(reads.REFETCHES if self._remote else 0):  # an index may have been garbled on its way
+            with suppress(CorruptError):
+                return self._open(format, hold)
         for _ in range(_REREADS):
             try:
                 return self._open(format, hold)
@@ -85,26 +92,34 @@ class Place:
 
     def identity(self) -> Hashable:
         """Equal for two spellings of one place."""
+        if self._remote:
+            return self._remote.identity
         return os.path.realpath(self.name) if self._file is None else id(self._file)
 
     def resolved(self) -> Path | str:
         """A spelling of a folder that a change of directory does not affect. A URL stays a string."""
-        return Path(os.path.realpath(self.name))
+        return self.name if self._remote else Path(os.path.realpath(self.name))
 
     def folder(self, *, durable: bool = True) -> Store:
+        if self._remote:
+            return self._remote.folder()
         return LocalStore(os.path.realpath(self.name), self._mode, durable=durable)
 
     def file(self, *, durable: bool = True) -> tuple[Store, str]:
         """The folder that it lies in, and its name there."""
+        if self._remote:
+            return self._remote.file()
         folder, name = os.path.split(os.path.realpath(self.name))
         return LocalStore(folder, self._mode, durable=durable), name
 
     def is_ordered(self) -> bool:
         """Whether a file that is written here takes its bytes only in order."""
-        return self.kind(to_write=True) == "stream" or self.file()[0].ordered
+        return bool(self._remote) or self.kind(to_write=True) == "stream"
 
     def file_writer(self, *, durable: bool = True) -> FileWriter:
         """What writes one file here: atomically, unless this is a stream."""
+        if self._remote:
+            return partial(_write_object, *self.file())
         if self.kind(to_write=True) == "stream":
             return partial(self._write_stream, durable)
         return partial(commit.write_file, *self.file(durable=durable))
@@ -118,6 +133,11 @@ class Place:
     def kind(self, *, to_write: bool) -> Literal["stream", "file", "folder", "missing"]:
         if self._file is not None:
             return "stream"
+        if self._remote:
+            found_there = self._remote.kind()
+            if found_there == "missing" and not to_write:
+                raise FileNotFoundError(errno.ENOENT, "No such object", self.name)
+            return found_there
         try:
             found = os.stat(self.name)
         except FileNotFoundError:
@@ -132,23 +152,30 @@ class Place:
         return "file" if stat.S_ISREG(found.st_mode) and not nameless else "stream"
 
     def _open(self, format: str | None, hold: bool) -> Source:
-        kind = self.kind(to_write=False)
-        if kind == "folder":
+        file = self._open_file(hold)
+        if file is None:
             return self._open_folder(format)
         with ExitStack() as opened:
-            if self._file is not None:
-                file = stream.stream_reader(self._file, hold=hold)
-            elif kind == "stream":
-                file = stream.pipe_reader(self.name, hold=hold)
-            else:
-                file = LocalStore("", self._mode).open(self.name)
             opened.enter_context(closing(file))
             source = self._identify(Prefix(file), format)
             opened.pop_all()
             return source
 
+    def _open_file(self, hold: bool) -> Reader | None:
+        """None for a folder."""
+        if self._file is not None:
+            return stream.stream_reader(self._file, hold=hold)
+        if self._remote:
+            return self._remote.open(hold=hold)
+        kind = self.kind(to_write=False)
+        if kind == "stream":
+            return stream.pipe_reader(self.name, hold=hold)
+        return None if kind == "folder" else LocalStore("", self._mode).open(self.name)
+
     def _open_folder(self, format: str | None) -> Source:
         store = self.folder()
+        if self._remote and self._remote.is_web:  # with no listing, only ours can be found
+            return reader.open_folder(self.name, store)
         if format == "tensorkeep" or (format is None and reader.is_ours(store)):
             return reader.open_folder(self.name, store)
         if source := foreign.open_folder(self.name, store, format, _open_shard):
@@ -173,17 +200,31 @@ class Place:
 
     def _beside(self) -> tuple[Store, str] | None:
         """By the name as given: in a download cache, the file that it links to lies elsewhere."""
+        if self._remote:
+            return self.file()
         if self.kind(to_write=False) != "file":
             return None
         folder, name = os.path.split(self.name)
         return LocalStore(os.path.realpath(folder), self._mode), name
 
     def _folder_around(self) -> Store:
+        if self._remote:
+            return self.file()[0]
         if self.kind(to_write=False) != "file":
             _no_folder()
         # In a download cache, every file of the folder is a link of its own to somewhere else.
         manifest = self.name if os.path.basename(self.name) == MANIFEST else os.path.realpath(self.name)
         return LocalStore(os.path.realpath(os.path.dirname(manifest)), self._mode)
+
+
+def _write_object(store: Store, name: str, file: commit.Writable, meter: Meter) -> None:
+    """An object appears whole or not at all, and so needs no draft, nor the right to list or delete."""
+
+    def send(meter: Meter) -> None:
+        with store.create(name, file.size, like=name, exact=file.exact) as writer:
+            file.write(writer, meter)
+
+    resend.until_sent(send, meter)
 
 
 def _open_shard(offer: foreign.Offer) -> Source:

@@ -15,6 +15,10 @@ class ReplacedError(CorruptError):
     """A newer save took a file away. Opening the checkpoint again cures it."""
 
 
+class ResendError(OSError):
+    """A part of a file was lost on its way, and nothing of it is there. Writing it again may cure it."""
+
+
 class Reader(ABC):
     """One file, which stays the same file even if its name is given to another."""
 
@@ -136,4 +140,7 @@ class Store(Protocol):
         """Give a file of a like store a durable second name here, without sending its bytes. False if it cannot."""
 
     def claim(self) -> Claim | None:
-        """Become the folder's one writer. None if a live one has it."""
+        """Become the folder's one writer. None if a live one has it.
+
+        A store that cannot tell who lives gives it to the newcomer, and None from then on to the one that had it.
+        """

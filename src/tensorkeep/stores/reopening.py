@@ -19,19 +19,30 @@ class Reopening(Reader):
     def __init__(self, open_file: Callable[[], Reader]) -> None:
         self._open = open_file
         with closing(open_file()) as reader:
-            self.size = reader.size
+            self.size, self.distant = reader.size, reader.distant
+        self._kept = reader if reader.distant else None  # it needs no descriptor, and to open it costs a request
 
     def read(self, offset: int, into: Bytes, *, direct: bool = False) -> int:
+        if self._kept:
+            return self._kept.read(offset, into)
         with closing(self._open()) as reader:
             return reader.read(offset, into, direct=direct and reader.prefers_direct(offset, len(into)))
 
+    def forget(self) -> None:
+        if self._kept:
+            self._kept.forget()
+
     def prefers_direct(self, offset: int, size: int) -> bool:
+        if self._kept:
+            return False
         with closing(self._open()) as reader:
             return reader.prefers_direct(offset, size)
 
     def map(self) -> Bytes | None:
+        if self._kept:
+            return None
         with closing(self._open()) as reader:
             return reader.map()
 
     def close(self) -> None:
-        """Nothing is open."""
+        self.forget()

@@ -108,15 +108,23 @@ class _Transfer:
         self._buffers = workers.Buffers(self._staging)
         meter.expect(sum(sizes))
 
-    def run(self, threads: int | None) -> None:
+    def run(self, threads: int | None, refetches: int = REFETCHES) -> None:
         self._check_partly_read()
         each = self._staging + 2 * self._largest_packed  # its planes, and the chunk that they make
         threads = min(threads or self._useful_threads(), max(1, _MOST_STAGED // each), len(self._requests))
         workers.run(self._requests, self._serve, self._served, threads=threads, ahead=_AHEAD * threads)
+        again = set()
         for extent, chunks in self._crcs.items():
             whole = len(chunks) == chunk_count(extent.size, extent.chunk_size)  # or else it was cut short
             if whole and extent.crc and not extent.crc.accept(chunks, extent.size, extent.chunk_size):
-                self._on_damage(extent.damaged(0, extent.size))
+                if refetches and extent.reader.distant:
+                    extent.reader.forget()
+                    again.add(extent)
+                else:
+                    self._on_damage(extent.damaged(0, extent.size))
+        if again:
+            reads = (read for request in self._requests for read in request.reads if read.extent in again)
+            _Transfer(reads, True, Meter(), self._on_damage).run(None, refetches - 1)
 
     def _check_partly_read(self) -> None:
         """A CRC says nothing about a part, so the first read of one reads the whole."""

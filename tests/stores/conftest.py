@@ -1,0 +1,1 @@
+from support.buckets import azurite, bucket, container, minio  # noqa: F401
