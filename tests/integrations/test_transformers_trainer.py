@@ -1,0 +1,324 @@
+import errno
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM, Trainer
+from transformers.trainer_jit_checkpoint import CheckpointManager
+
+import tensorkeep as tk
+from tensorkeep.integrations.transformers import TensorkeepMixin
+
+from support import process
+from support.trainers import Kept, bits, tiny_gpt2, trainer
+
+FILES = [
+    *("checksums.tensorkeep", "config.json", "generation_config.json", "model.safetensors", "optimizer.pt"),
+    *("rng_state.pth", "scheduler.pt", "trainer_state.json", "training_args.bin"),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """A finished run of each Trainer, and the weights that both reach."""
+    root = tmp_path_factory.mktemp("runs")
+    (stock := trainer(root / "stock", Trainer)).train()
+    (kept := trainer(root / "kept")).train(resume_from_checkpoint="auto")
+    assert bits(kept.model) == bits(stock.model)
+    return root, bits(stock.model)
+
+
+@pytest.fixture
+def final(runs):
+    return runs[1]
+
+
+@pytest.fixture
+def run(runs, tmp_path):
+    return shutil.copytree(runs[0] / "kept", tmp_path / "run [1]")
+
+
+@pytest.fixture
+def stock_run(runs, tmp_path):
+    return shutil.copytree(runs[0] / "stock", tmp_path / "stock")
+
+
+def resumed(folder, how="auto", kind=Kept, **options):
+    again = trainer(folder, kind, seed=1, **options)
+    again.train(resume_from_checkpoint=how)
+    return bits(again.model)
+
+
+def listing(folder):
+    return sorted(name.removeprefix("checkpoint-") for name in os.listdir(folder))
+
+
+def flip(file, at=None):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2 if at is None else at] ^= 1
+    file.write_bytes(data)
+
+
+def test_a_checkpoint_is_the_stock_one_and_a_seal(run, final):
+    assert listing(run) == ["2", "4", "6"]
+    assert sorted(os.listdir(run / "checkpoint-6")) == FILES
+    assert bits(AutoModelForCausalLM.from_pretrained(run / "checkpoint-6")) == final
+    assert resumed(run.with_name("other"), str(run / "checkpoint-2"), Trainer) == final
+
+
+def test_a_run_killed_in_a_save_resumes_bit_for_bit(tmp_path, final):
+    code = "import sys; from support.trainers import *; trainer(sys.argv[1], Killed, save_total_limit=1).train('auto')"
+    done = subprocess.run(process.command(code, tmp_path), env=process.environment(), capture_output=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert listing(tmp_path) == ["2", "_tensorkeep-draft"]
+    assert (tmp_path / "_tensorkeep-draft" / "checkpoint-4" / "optimizer.pt").exists()
+    assert resumed(tmp_path, save_total_limit=1) == final
+    assert listing(tmp_path) == ["6"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_flipped_bit_in_any_file_is_refused_or_passed_over(run, final, name):
+    flip(run / "checkpoint-6" / name)
+    with pytest.raises(tk.CorruptError, match=f"(?s)checkpoint-6.*{name}"):
+        resumed(run, run / "checkpoint-6")
+    with pytest.warns(tk.TensorkeepWarning, match=f"(?s)checkpoint-6: '{name}'.*Resuming from checkpoint-4"):
+        assert resumed(run) == final
+    assert resumed(run, True) == final  # it has been saved again
+
+
+def test_a_finished_run_takes_no_further_step(run, final):
+    assert resumed(run, lr_scheduler_type="constant") == final
+    assert listing(run) == ["2", "4", "6"]
+
+
+def test_a_missing_or_short_file_is_damage(run, final):
+    (run / "checkpoint-6" / "optimizer.pt").unlink()
+    os.truncate(run / "checkpoint-4" / "rng_state.pth", 10)
+    with pytest.raises(tk.CorruptError, match=r"'optimizer\.pt' is missing"):
+        resumed(run, str(run / "checkpoint-6"))
+    with pytest.warns(tk.TensorkeepWarning, match=r"'rng_state\.pth' has 10 bytes"):
+        assert resumed(run, True) == final
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_afresh(run):
+    for folder in run.iterdir():
+        flip(folder / "model.safetensors")
+    with pytest.raises(tk.CorruptError, match=r"(?s)checkpoint-6.*checkpoint-4.*checkpoint-2.*move them away"):
+        resumed(run)
+    assert listing(run) == ["2", "4", "6"]
+
+
+def test_with_nothing_to_resume_only_auto_starts_afresh(tmp_path, final):
+    with pytest.raises(ValueError, match="no whole checkpoint"):
+        resumed(tmp_path, True)
+    with pytest.raises(FileNotFoundError):
+        resumed(tmp_path, tmp_path / "checkpoint-2")
+    (tmp_path / "checkpoint-3").mkdir()
+    (tmp_path / "checkpoint-3" / "config.json").write_text("{")
+    fresh = trainer(tmp_path, save_total_limit=3)
+    with pytest.warns(tk.TensorkeepWarning, match=r"(?s)never finished.*Starting afresh"):
+        fresh.train("auto")
+    assert bits(fresh.model) == final
+    assert listing(tmp_path) == ["2", "4", "6"]
+
+
+def test_a_damaged_checkpoint_never_takes_a_whole_ones_place_in_the_limit(run):
+    flip(run / "checkpoint-4" / "optimizer.pt")
+    flip(run / "checkpoint-6" / "optimizer.pt")
+    (run / "checkpoint-best").mkdir()
+    with pytest.warns(tk.TensorkeepWarning):
+        resumed(run, save_total_limit=2, save_strategy="epoch", max_steps=5)
+    assert listing(run) == ["2", "5", "6", "best"]
+
+
+@pytest.mark.parametrize("call", ["fsync", "rename"])
+def test_whichever_call_fails_no_checkpoint_is_half_there_and_none_is_lost(run, final, monkeypatch, call):
+    shutil.rmtree(run / "checkpoint-6")
+    live, real = trainer(run, save_total_limit=1, save_strategy="no"), getattr(os, call)
+    live.train(run / "checkpoint-4")
+    shutil.copytree(run, start := run.with_name("start"))
+    for replacing, failing in itertools.product([False, True], range(7, 20) if call == "fsync" else range(4)):
+        shutil.rmtree(run)
+        shutil.copytree(start, run)
+        if replacing:
+            live._save_checkpoint(live.model, None)
+        calls = itertools.count()
+
+        def fail(*args, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, fail)
+            try:
+                live._save_checkpoint(live.model, None)
+            except OSError:
+                assert next(calls) > failing
+        assert resumed(run) == final  # and with no warning of damage
+        assert "_tensorkeep-draft" not in listing(run)
+
+
+def test_a_failed_write_leaves_the_old_checkpoint_and_no_litter(tmp_path):
+    class Full(Kept):
+        def _save_rng_state(self, output_dir):
+            if self.state.global_step == 4:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            super()._save_rng_state(output_dir)
+
+    with pytest.raises(OSError, match="No space"):
+        trainer(tmp_path, Full, save_total_limit=1).train()
+    assert listing(tmp_path) == ["2"]
+
+
+def with_best_at_step_2(folder, kind=Kept, **options):
+    def metrics(_):
+        return {"score": -abs(made.state.global_step - 2)}
+
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "eval_strategy": "steps", "eval_steps": 2}
+    made = trainer(folder, kind, metrics=metrics, **best, **options)
+    return made
+
+
+@pytest.mark.parametrize("limit", [None, 1, 2])
+def test_the_best_model_is_kept_and_loaded_as_the_stock_trainer_does(tmp_path, limit):
+    (stock := with_best_at_step_2(tmp_path / "stock", Trainer, save_total_limit=limit)).train()
+    (kept := with_best_at_step_2(tmp_path / "kept", save_total_limit=limit)).train()
+    assert bits(kept.model) == bits(stock.model)
+    assert listing(tmp_path / "kept") == listing(tmp_path / "stock")
+    recorded = json.loads((tmp_path / "kept" / "checkpoint-2" / "trainer_state.json").read_text())
+    assert kept.state.best_model_checkpoint == recorded["best_model_checkpoint"] == str(tmp_path / "kept/checkpoint-2")
+
+
+def test_the_best_model_is_checked_before_it_is_loaded(tmp_path):
+    first = with_best_at_step_2(tmp_path)
+    first.train()
+    flip(tmp_path / "checkpoint-2" / "optimizer.pt")  # which it does not need
+    again = with_best_at_step_2(tmp_path, seed=1)
+    again.train(tmp_path / "checkpoint-4")
+    assert bits(again.model) == bits(first.model)
+    flip(tmp_path / "checkpoint-2" / "model.safetensors")
+    with pytest.raises(tk.CorruptError, match=r"(?s)checkpoint-2.*model\.safetensors"):
+        with_best_at_step_2(tmp_path, save_total_limit=1).train("auto")
+    assert listing(tmp_path) == ["2", "4", "6"]
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda folder: (folder / "trainer_state.json").unlink(),
+        lambda folder: os.truncate(folder / "trainer_state.json", 20),
+        lambda folder: (folder / "checkpoint-is-incomplete.txt").touch(),
+        lambda folder: (folder / "optimizer.pt").unlink(),
+        lambda folder: (folder / "scheduler.pt").unlink(),
+        lambda folder: (folder / "rng_state.pth").unlink(),
+        lambda folder: (folder / "model.safetensors").unlink(),
+        lambda folder: os.truncate(folder / "model.safetensors", 5000),
+        lambda folder: flip(folder / "rng_state.pth", -3000),
+    ],
+)
+def test_stock_checkpoints_are_checked_as_far_as_they_can_be(stock_run, final, harm):
+    harm(stock_run / "checkpoint-6")
+    with pytest.warns(tk.TensorkeepWarning) as caught:
+        assert resumed(stock_run, save_total_limit=2) == final
+    first, second = (str(one.message) for one in caught if one.category is tk.TensorkeepWarning)
+    assert "Resuming from checkpoint-4" in first
+    assert "checkpoint-4 has no checksums" in second
+    assert listing(stock_run) == ["4", "6"]
+
+
+def test_a_checkpoint_without_an_optimizer_by_design_says_so(tmp_path):
+    trainer(tmp_path, save_only_model=True, max_steps=2).train()
+    with pytest.warns(tk.TensorkeepWarning, match=r"saved without optimizer\.pt"):
+        resumed(tmp_path)
+
+
+def test_the_checkpoint_of_another_model_is_refused(run):
+    with pytest.raises(tk.MismatchError, match=r"transformer\.h\.1\.ln_1\.weight"):
+        resumed(run, make=lambda: tiny_gpt2(n_layer=2))
+
+
+def test_a_model_that_is_saved_under_other_names_resumes_bit_for_bit(tmp_path):
+    def make():
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+        return MixtralForCausalLM(
+            MixtralConfig(
+                vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=1, attention_dropout=0.1, **heads
+            )
+        )
+
+    first = trainer(tmp_path, make=make)
+    first.train()
+    saved = safetensors.torch.load_file(tmp_path / "checkpoint-4" / "model.safetensors")
+    assert saved.keys() != first.model.state_dict().keys()
+    assert resumed(tmp_path, tmp_path / "checkpoint-4", make=make) == bits(first.model)
+
+
+def test_a_save_on_sigterm_is_sealed_too(tmp_path):
+    live = trainer(tmp_path, save_strategy="no", max_steps=1)
+    live.train()
+    CheckpointManager(live).execute_jit_checkpoint()
+    assert sorted(os.listdir(tmp_path / "checkpoint-1")) == FILES
+
+
+def test_an_upload_is_of_the_committed_folder(tmp_path):
+    pushed = []
+
+    class Recording(Trainer):
+        def _push_from_checkpoint(self, folder):
+            pushed.append((Path(folder), sorted(os.listdir(folder))))
+
+    live = trainer(tmp_path, type("Pushing", (TensorkeepMixin, Recording), {}), max_steps=2)
+    live.args.push_to_hub = True  # only now, so that no repository is made
+    live.train()
+    assert pushed == [(tmp_path / "checkpoint-2", FILES)]
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match="put it first"):
+        type("Wrong", (Trainer, TensorkeepMixin), {})
+
+
+def test_two_processes_agree_on_the_checkpoint_and_resume_bit_for_bit(tmp_path):
+    code = """
+        import datetime, os, sys, pathlib, pytest, torch.distributed as dist, tensorkeep as tk
+        from support.trainers import bits, trainer
+        root, rank = pathlib.Path(sys.argv[1]), int(os.environ["RANK"])
+        dist.init_process_group("gloo", (root / "meet").as_uri(), datetime.timedelta(minutes=5), 2, rank)
+        options = {"ddp_backend": "gloo", "save_total_limit": 2}
+        first = trainer(root / "run", **options)
+        first.train("auto")
+        assert first.args.world_size == 2
+        if rank == 1:
+            (root / "run/checkpoint-6/rng_state_1.pth").unlink()
+        dist.barrier()
+        again = trainer(root / "run", seed=1, **options)
+        with pytest.raises(tk.CorruptError, match="rng_state_1"):
+            again.train(root / "run/checkpoint-6")
+        with pytest.warns(tk.TensorkeepWarning, match="Resuming from checkpoint-4"):
+            again.train("auto")
+        assert bits(again.model) == bits(first.model)
+        dist.destroy_process_group()
+    """
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            process.command(code, tmp_path),
+            env=process.environment(RANK=rank, LOCAL_RANK=rank, OMP_NUM_THREADS="1", **shared),
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert listing(tmp_path / "run") == ["4", "6"]
+    with pytest.warns(tk.TensorkeepWarning, match="lacks the random state"):
+        resumed(tmp_path / "run", max_steps=7)
