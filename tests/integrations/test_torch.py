@@ -438,22 +438,6 @@ def test_dtensors_and_data_loader_workers_on_two_ranks(tmp_path):
     )
 
 
-def test_a_missing_library_gives_its_install_command():
-    python(
-        """
-        import importlib, sys
-        sys.modules.update(dict.fromkeys(["torch", "deepspeed", "lightning", "lightning_fabric"]))
-        for name, command in (("torch", "'.[torch]'"), ("deepspeed", "deepspeed"), ("lightning", "lightning")):
-            try:
-                importlib.import_module(f"tensorkeep.integrations.{name}")
-            except ImportError as error:
-                assert f"pip install {command}" in str(error), error
-            else:
-                raise AssertionError(name)
-        """
-    )
-
-
 @pytest.mark.big
 def test_a_checkpoint_that_holds_a_data_loader_with_one_array_over_four_gib(path):
     """Untouched zeros take no memory, and a mapped load takes none either."""

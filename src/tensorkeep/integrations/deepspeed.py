@@ -22,8 +22,8 @@ except ModuleNotFoundError as error:
 
 import torch.distributed as dist
 
-from tensorkeep.integrations import torch_loading, torch_saving, torch_stock
-from tensorkeep.integrations.torch_settings import Settings
+from tensorkeep.integrations.torch import loading, saving, stock
+from tensorkeep.integrations.torch.settings import Settings
 from tensorkeep.stores import system
 
 __all__ = ["TensorkeepEngine", "install"]
@@ -78,7 +78,7 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
     def save(self, state_dict: Any, path: str) -> None:
         """Among several ranks an error waits for `commit`: the others would wait for ever for one that left."""
         if self._info is None:
-            torch_saving.write(state_dict, path, self._settings)
+            saving.write(state_dict, path, self._settings)
         elif self._failure is None:
             try:
                 self._write_part(state_dict, os.path.realpath(path))
@@ -101,15 +101,15 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
         try:
             for path, draft in written.items():
                 if draft != path:
-                    torch_saving.rename(draft, path, self._settings)
+                    saving.rename(draft, path, self._settings)
         except OSError as error:
             failure = error
         _raise_everywhere(failure, "This tag now holds files of two saves: save it again, or delete it.")
         return True
 
     def load(self, path: str, map_location: Any = None) -> Any:
-        trusted = torch_loading.is_trusted(True, None, self._settings)
-        return torch_loading.read(path, map_location, self._settings, trusted)
+        trusted = loading.is_trusted(True, None, self._settings)
+        return loading.read(path, map_location, self._settings, trusted)
 
     def _write_part(self, state: Any, path: str) -> None:
         # Only its name tells the file of `save_16bit_model`, which is for other programs.
@@ -120,11 +120,11 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
         draft = self._written.setdefault(path, aside if export or os.path.isfile(path) else path)
         if export:
             with open(draft, "wb") as file:
-                torch_stock.save(state, file)
+                stock.save(state, file)
                 if self._settings.durable:
                     system.sync(file.fileno())
         else:
-            torch_saving.write(state, draft, self._settings)
+            saving.write(state, draft, self._settings)
         if draft != path and os.path.isfile(path):
             shutil.copymode(path, draft)
 

@@ -22,9 +22,12 @@ if not _BASES:
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]  # noqa: E402
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]  # noqa: E402
 
-from tensorkeep.integrations import torch_loading, torch_saving  # noqa: E402
-from tensorkeep.integrations.torch import patch  # noqa: E402
-from tensorkeep.integrations.torch_settings import Settings  # noqa: E402
+from tensorkeep.integrations.torch import (  # noqa: E402
+    loading,
+    patch,
+    saving,
+)
+from tensorkeep.integrations.torch.settings import Settings  # noqa: E402
 
 __all__ = ["TensorkeepIO", "load_from_checkpoint"]
 
@@ -51,22 +54,22 @@ class TensorkeepIO(*_BASES):  # type: ignore[misc]
         files.makedirs(os.path.dirname(name), exist_ok=True)
         if not isinstance(files, LocalFileSystem):
             with files.transaction, files.open(name, "wb") as file:
-                torch_saving.write(checkpoint, file, self._settings)
+                saving.write(checkpoint, file, self._settings)
             return
         # `save_last="link"` leaves a link to the best checkpoint, which a save must replace and not follow.
         draft = os.path.join(os.path.dirname(name), f".{os.path.basename(name)}.new") if os.path.islink(name) else name
-        self._pending = torch_saving.write(checkpoint, draft, self._settings, wait=not self._asynchronous)
+        self._pending = saving.write(checkpoint, draft, self._settings, wait=not self._asynchronous)
         if draft != name:
-            self._afterwards(lambda: torch_saving.rename(draft, name, self._settings))
+            self._afterwards(lambda: saving.rename(draft, name, self._settings))
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
         self.wait()
         files, name = url_to_fs(str(path))
-        trusted = torch_loading.is_trusted(weights_only, None, self._settings)
+        trusted = loading.is_trusted(weights_only, None, self._settings)
         if isinstance(files, LocalFileSystem):
-            return torch_loading.read(name, map_location, self._settings, trusted)
+            return loading.read(name, map_location, self._settings, trusted)
         with files.open(name, "rb") as file:
-            return torch_loading.read(file, map_location, self._settings, trusted)
+            return loading.read(file, map_location, self._settings, trusted)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Behind a save in flight it returns at once, and removes nothing if that save fails."""

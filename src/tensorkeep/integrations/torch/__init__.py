@@ -20,8 +20,8 @@ except ModuleNotFoundError as error:
 
 from torch.utils.serialization import config
 
-from tensorkeep.integrations import torch_loading, torch_saving, torch_stock
-from tensorkeep.integrations.torch_settings import Settings
+from tensorkeep.integrations.torch import loading, saving, stock
+from tensorkeep.integrations.torch.settings import Settings
 
 __all__ = ["load", "patch", "save"]
 
@@ -46,13 +46,11 @@ def save(
     """
     # How a tensor is pickled. It is told by its arguments too, since another wrapper may hide the caller.
     pickling = torch.is_storage(obj) and not _use_new_zipfile_serialization
-    no_file = not torch_stock.is_path(f) and not hasattr(f, "write")  # torch refuses that in its own words
-    if pickling or no_file or _called_by_torch() or pickle_module is not pickle or torch_stock.skips_data():
-        torch_stock.save(
-            obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
-        )
+    no_file = not stock.is_path(f) and not hasattr(f, "write")  # torch refuses that in its own words
+    if pickling or no_file or _called_by_torch() or pickle_module is not pickle or stock.skips_data():
+        stock.save(obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
     else:
-        torch_saving.write(obj, f, _settings, protocol=pickle_protocol)
+        saving.write(obj, f, _settings, protocol=pickle_protocol)
 
 
 def load(
@@ -71,17 +69,15 @@ def load(
             `torch.serialization.add_safe_globals` allow one, and `weights_only=False` allows all.
         CorruptError: The checkpoint is damaged. It is a `RuntimeError` too.
     """
-    if _called_by_torch() and not torch_stock.is_ours(f):
-        return torch_stock.load(
-            f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
-        )
-    settings = _settings
-    trusted = torch_loading.is_trusted(weights_only, pickle_module, settings)
+    if _called_by_torch() and not stock.is_ours(f):
+        return stock.load(f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args)
+    chosen = _settings
+    trusted = loading.is_trusted(weights_only, pickle_module, chosen)
     if pickle_load_args and not trusted:
         warnings.warn("pickle_load_args only works if `weights_only=False`.", stacklevel=2)
     mmap = config.load.mmap if mmap is None else mmap
-    return torch_loading.read(
-        f, map_location, settings, trusted, mmap=mmap, pickle_module=pickle_module, pickle_args=pickle_load_args
+    return loading.read(
+        f, map_location, chosen, trusted, mmap=mmap, pickle_module=pickle_module, pickle_args=pickle_load_args
     )
 
 
@@ -95,20 +91,20 @@ def patch(*, allow: Iterable[Any] = (), **options: Any) -> Iterator[None]:
         allow: Classes, functions or dotted names that may be built, even with `weights_only=True`.
         options: Those of `tensorkeep.save`, and `verify` and `trust` of `tensorkeep.load`.
     """
-    settings = Settings.checked(allow, options)
+    chosen = Settings.checked(allow, options)
     with _lock:
         if not _patches:
             for module in (torch, torch.serialization):
                 for function in (save, load):
                     _undo.callback(setattr, module, function.__name__, getattr(module, function.__name__))
                     setattr(module, function.__name__, function)
-        _patches.append(settings)
+        _patches.append(chosen)
         _merge()
     try:
         yield
     finally:
         with _lock:
-            _patches.remove(settings)  # another thread's may have begun later, and go on
+            _patches.remove(chosen)  # another thread's may have begun later, and go on
             _merge()
             if not _patches:
                 _undo.close()

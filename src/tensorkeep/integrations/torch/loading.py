@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import CorruptError, FormatError, LimitError, TensorkeepError, UnsupportedError, quote
-from tensorkeep.integrations import torch_devices, torch_stock
-from tensorkeep.integrations.torch_permit import Allowing, RefusedError, Trusting
-from tensorkeep.integrations.torch_settings import Settings
+from tensorkeep.integrations.torch import devices, stock
+from tensorkeep.integrations.torch.permit import Allowing, RefusedError, Trusting
+from tensorkeep.integrations.torch.settings import Settings
 from tensorkeep.transfer.progress import metering
 from tensorkeep.transfer.source import Source
 from tensorkeep.tree.build import Options
@@ -61,7 +61,7 @@ def read(
     pickle_module: Any = None,
     pickle_args: Mapping[str, Any] = {},
 ) -> Any:
-    is_path = torch_stock.is_path(location)
+    is_path = stock.is_path(location)
     if mmap and not is_path:
         raise ValueError("f must be a file path in order to use the mmap argument")
     permit = Trusting(pickle_module) if trusted else Allowing(settings.allow)
@@ -69,42 +69,45 @@ def read(
         None,
         getattr(mapping, "MAP_PRIVATE", None),
     )
-    if not torch_stock.is_stock(location):
+    if not stock.is_stock(location):
         if shared:
             raise UnsupportedError("a checkpoint cannot be mapped with MAP_SHARED: a write would break its checksums.")
         return _read(location, map_location, settings, permit, mmap)
     if not (shared or pickle_args or pickle_module not in (None, pickle) or _needs_torch()):
         position = None if is_path else location.tell()
         try:
-            return _read(location, map_location, settings, permit, mmap, stock=True)
+            return _read(location, map_location, settings, permit, mmap, is_stock=True)
         except (FormatError, LimitError, UnsupportedError) as error:
             if type(error) is RefusedError:
                 raise
             if position is not None:
                 location.seek(position)
     with permit.for_torch(settings.allow) if isinstance(permit, Allowing) else nullcontext():
-        return torch_stock.load(
-            location, map_location, pickle_module, weights_only=not trusted, mmap=mmap, **pickle_args
-        )
+        return stock.load(location, map_location, pickle_module, weights_only=not trusted, mmap=mmap, **pickle_args)
 
 
 def _needs_torch() -> bool:
     """Its settings that have a meaning for its own format alone."""
     other_order = torch.serialization.get_default_load_endianness() is torch.serialization.LoadEndianness.BIG
-    return other_order or torch_stock.skips_data() or torch._guards.detect_fake_mode(None) is not None
+    return other_order or stock.skips_data() or torch._guards.detect_fake_mode(None) is not None
 
 
 def _read(
-    location: Any, map_location: Any, settings: Settings, permit: Allowing | Trusting, mmap: bool, stock: bool = False
+    location: Any,
+    map_location: Any,
+    settings: Settings,
+    permit: Allowing | Trusting,
+    mmap: bool,
+    is_stock: bool = False,
 ) -> Any:
     def build(source: Source) -> Any:
-        if not stock:  # torch does not mind what follows its own
+        if not is_stock:  # torch does not mind what follows its own
             source.check_length()
         if isinstance(permit, Allowing):
             permit.admit(source.manifest)
         with metering(settings.options.get("progress"), "loading") as meter:
             options = Options(permit, mmap=mmap, verify=settings.options.get("verify"), meter=meter)
-            builder = torch_devices.builder_with_tensors(source, options, map_location)
+            builder = devices.builder_with_tensors(source, options, map_location)
             (state,) = builder.build([source.manifest.root])
         if Opaque in map(type, builder.values.values()):
             name = quote(builder.opaque_names(source.manifest.root)[0])
@@ -116,13 +119,13 @@ def _read(
     try:
         return settings.place(location).read(None, build)
     except TensorkeepError as error:
-        raise _as_torch_would(error, stock) from None
+        raise _as_torch_would(error, is_stock) from None
 
 
-def _as_torch_would(error: TensorkeepError, stock: bool) -> BaseException:
+def _as_torch_would(error: TensorkeepError, is_stock: bool) -> BaseException:
     if isinstance(error, CorruptError):
         return (EmptyError if ": the file is empty." in str(error) else DamagedError)(*error.args)
     if isinstance(error, FormatError):
         return StrangeError(*error.args)
     # Callers catch the ImportError of a class that has moved, and a class's own errors.
-    return error if stock or not isinstance(error, UnsupportedError) else error.__cause__ or error
+    return error if is_stock or not isinstance(error, UnsupportedError) else error.__cause__ or error

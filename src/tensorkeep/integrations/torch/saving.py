@@ -10,8 +10,8 @@ import torch
 from tensorkeep.arrays import torch_kinds
 from tensorkeep.arrays.torch_adapter import ADAPTER
 from tensorkeep.errors import UnsupportedError, naming, warn
-from tensorkeep.integrations import torch_stock
-from tensorkeep.integrations.torch_settings import Settings
+from tensorkeep.integrations.torch import stock
+from tensorkeep.integrations.torch.settings import Settings
 from tensorkeep.stores import system
 from tensorkeep.tree.encode import encode
 
@@ -31,7 +31,7 @@ def write(state: Any, dest: Any, settings: Settings, *, wait: bool = True, proto
             raise UnpicklableError(*error.args) from None
         reason = str(error).partition("\n")[0]
         warn(f"{reason} torch writes this file instead: in its own format, and not atomically.")
-        torch_stock.save(state, dest, pickle_protocol=protocol)
+        stock.save(state, dest, pickle_protocol=protocol)
         return None
     if not wait:
         return save.start(encoded)
