@@ -16,6 +16,7 @@ import torch
 from contenders import CONTENDERS, OURS
 
 WRITERS = ("torch.save", "safetensors")
+SMALLEST_MODEL = 0.3  # GB, which its embedding alone nearly takes. Below that, the state is one tensor.
 COLUMNS = ("cold load", "warm load")
 
 
@@ -59,9 +60,9 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure")
-    parser.add_argument("--tiny", action="store_true", help="a few megabytes, to see that the script works")
     options = parser.parse_args()
-    state = {"w": torch.randn(1 << 20)} if options.tiny else speed.transformer(options.gigabytes)
+    size = options.gigabytes
+    state = speed.transformer(size) if size >= SMALLEST_MODEL else {"w": torch.randn(int(size * 1e9 / 4))}
     size = speed.size_of(state) / 1e9
     print(f"{size:.2f} GB in {len(state)} tensors; {machine.describe()}, torch {torch.__version__}\n")
     with tempfile.TemporaryDirectory(dir=options.folder, prefix="benchmark-") as folder:

@@ -80,11 +80,12 @@ def seconds(path, variables):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gb", type=float, default=10)
+    parser.add_argument("--gigabytes", type=float, default=10)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=".", prefix="benchmark-") as folder:
-        paths = make(Path(folder), options.gb * 1e9)
+    with tempfile.TemporaryDirectory(dir=options.folder, prefix="benchmark-") as folder:
+        paths = make(Path(folder), options.gigabytes * 1e9)
         # An installed package has its bytecode, which the first run leaves here.
         variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": os.path.abspath(folder)}
         times = {(path, state): [] for path in paths for state in ("cold", "warm")}
