@@ -1,5 +1,4 @@
 import io
-import re
 import zipfile
 
 import numpy as np
@@ -10,7 +9,6 @@ import tensorkeep as tk
 
 from support import classes
 from support.compare import assert_same
-from support.process import TESTS
 from support.streams import Counting, Pipe
 from support.verbs import assert_cuts_are_refused, assert_reads, assert_streams
 
@@ -118,10 +116,10 @@ def test_a_cut_file_is_refused():
     assert_cuts_are_refused(written(np.savez, a=GRID))
 
 
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
-    (block,) = re.findall(
-        r"```python\n(.*?)```", (TESTS.parent / "docs/other-formats.md").read_text("utf-8"), re.DOTALL
-    )
-    monkeypatch.chdir(tmp_path)
-    exec(block, {})
-    assert_same(tk.load("old.npz"), tk.load("new.tk"))
+def test_deflated_objects_are_limited_by_their_number_and_not_by_their_arrays():
+    zeros = {"w": np.zeros(1 << 22), "small": [np.zeros(1000) for _ in range(300)]}
+    assert_same(zeros, tk.load(io.BytesIO(written(np.savez_compressed, state=zeros)))["state"].item())
+    for count, length in ((1, 3_000_000), (8, 400_000)):  # what is allowed for nothing is allowed once
+        members = {str(n): np.full(length, None) for n in range(count)}
+        with pytest.raises(tk.LimitError, match="out of all proportion"):
+            tk.open(io.BytesIO(written(np.savez_compressed, **members)))

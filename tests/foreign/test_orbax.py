@@ -183,3 +183,9 @@ def test_an_ocdbt_index_cannot_take_data_from_outside_the_folder(path, tmp_path,
         assert any((tmp_path / "outside").iterdir())
         with pytest.raises(tk.CorruptError):
             tk.load(path)
+
+
+def test_a_key_in_ocdbt_need_not_be_a_files_name(tmp_path):
+    state = {"C:x": GRID, "tab\t": GRID + 1, "w" * 300: GRID + 2}
+    ocp.PyTreeCheckpointer().save(tmp_path / "c", state)
+    assert_same(state, tk.load(tmp_path / "c"))

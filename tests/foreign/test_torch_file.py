@@ -188,6 +188,12 @@ def test_a_plain_pickle_with_no_mark(protocol):
     assert_same(pickle.loads(data), loads(data))
 
 
+def test_a_pickle_that_could_be_anything_is_read_when_it_is_named():
+    for protocol in (0, 1):
+        value = (np.arange(3), "labels")
+        assert_same(value, tk.load(io.BytesIO(pickle.dumps(value, protocol)), format="pickle"))
+
+
 def test_strings_and_classes_of_python_2():
     data = (
         b"\x80\x02]("

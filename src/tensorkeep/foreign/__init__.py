@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorkeep.errors import FormatError
+from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.format import strangers
 from tensorkeep.stores.base import Store
 from tensorkeep.transfer.prefix import Prefix
@@ -38,6 +38,7 @@ class Offer(NamedTuple):
     name: str  # for messages
     prefix: Prefix
     beside: Callable[[], tuple[Store, str] | None]  # its folder and its name in that; None for a stream
+    format: str | None = None  # if the caller has named one
 
 
 Opener: TypeAlias = Callable[[Offer], Source]
@@ -45,7 +46,7 @@ Opener: TypeAlias = Callable[[Offer], Source]
 
 def open_file(offer: Offer, format: str | None, open_ours: Opener) -> Source | None:
     """`open_ours` reads a shard that is a tensorkeep file, which only the layer above can."""
-    source = _ask("open_file", format, offer)
+    source = _ask("open_file", format, offer._replace(format=format))
     if source or format not in _SHARDED:
         return source
     from tensorkeep.foreign import sharded
@@ -61,6 +62,17 @@ def open_folder(name: str, store: Store, format: str | None, open_ours: Opener) 
 
     opener = partial(_open_member, format, open_ours)
     return model_folder.open_folder(name, store, format, partial(opener, shard=False), partial(opener, shard=True))
+
+
+def is_other_folder(name: str, store: Store) -> bool:
+    """Whether a format would take this folder before any model in it is looked for."""
+    try:
+        source = _ask("open_folder", None, name, store)
+    except TensorkeepError:
+        return True
+    if source:
+        source.close()
+    return source is not None
 
 
 def _open_member(format: str | None, open_ours: Opener, offer: Offer, *, shard: bool) -> Source:

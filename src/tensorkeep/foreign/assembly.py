@@ -166,7 +166,10 @@ def with_lists(root: dict[Any, Any], *, close_gaps: bool) -> Any:
 
 def if_installed(framework: str) -> str:
     """The framework that a format's own library returns, or else NumPy."""
-    return framework if find_spec(framework) else "numpy"
+    try:
+        return framework if find_spec(framework) else "numpy"
+    except ImportError:  # from an import hook that bars it
+        return "numpy"
 
 
 def _form(value: Any) -> Form:

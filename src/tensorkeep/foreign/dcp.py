@@ -17,7 +17,7 @@ from tensorkeep import dtypes, strides
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, UnsupportedError, place, quote
 from tensorkeep.foreign import dcp_index, members, torch_file, zips
 from tensorkeep.foreign.dcp_index import Chunk, Entry, Item
-from tensorkeep.foreign.pickles import Call, Storage, Strided, Table, TableSource
+from tensorkeep.foreign.pickles import Budget, Call, Storage, Strided, Table, TableSource
 from tensorkeep.foreign.pickles.torch_rules import undressed
 from tensorkeep.format.check import check_shape
 from tensorkeep.format.header import CHUNK_BYTES
@@ -176,7 +176,7 @@ class _DcpSource(TableSource):
 
     def _locate(self, entry: Entry, chunk: Chunk, path: str) -> tuple[list[Extent], View]:
         with _within(chunk.item.file, path):
-            table = Table()
+            table = Table(Budget(spare=0))  # there may be a great many chunks
             tensor = undressed(table.meanings, self._parse(table, chunk.item))
             if type(tensor) is not Strided:
                 raise UnsupportedError("a chunk is not a dense tensor. Leave it out with only=[...].")

@@ -1,5 +1,6 @@
 """DCP's `.metadata`: which values a checkpoint has, and where their chunks lie. No two items share a byte."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from tensorkeep.foreign.pickles import Call, Table, mapping
 from tensorkeep.foreign.pickles.meanings import MISFITS, Meanings, exactly
 from tensorkeep.foreign.pickles.torch_rules import constant
 from tensorkeep.format import limits
+from tensorkeep.format.check import check_shape
 from tensorkeep.format.schedule import too_deep
 from tensorkeep.stores.base import Reader
 from tensorkeep.strides import Shape
@@ -51,10 +53,21 @@ def read(table: Table, reader: Reader, size: int) -> list[Entry]:
         entries = _entries(table.meanings, value)
     except MISFITS:
         raise _malformed("it is not as DCP writes it") from None
+    sizes = [(one.item, entry.dtype, one.shape) for entry in entries for one in entry.chunks]
+    if sizes and all(_is_bare(*one) for one in sizes):
+        raise FormatError(
+            "it says that the chunks were saved with serialization_format=SAFETENSORS, which torch's FileSystemReader "
+            "cannot read either. Each data file ends in a safetensors file of its rank's chunks."
+        )
     items = sorted(item for entry in entries for item in entry.items())
     if any(one.file == other.file and one.offset + one.size > other.offset for one, other in pairwise(items)):
         raise _malformed("two values share their bytes")
     return entries
+
+
+def _is_bare(item: Item, dtype: str, shape: Shape) -> bool:
+    """A `torch.save` is always larger than its tensor."""
+    return not item.transforms and item.size == check_shape(dtype, shape) * math.prod(shape)
 
 
 def _fields(m: Meanings, value: Any) -> dict[str, Any]:

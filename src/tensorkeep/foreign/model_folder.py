@@ -22,6 +22,7 @@ _KINDS = (r".*\.index(\.\w+)?\.json", r".*\.safetensors")
 _OTHER_KIND = r"(?!training_args|optimizer|scheduler|scaler|rng_state).*\.(bin|pt|pth|ckpt|msgpack|tensors|npz|tk)"
 _ENDINGS = {"safetensors": r"\.safetensors", "torch": r"\.(bin|pt|pth|ckpt)"}
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})(\..*)")
+_OF_ONE_RANK = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
 _MOST_LISTED = 10
 
 
@@ -34,6 +35,12 @@ def open_folder(name: str, store: Store, format: str | None, open_weights: Opene
     files = _candidates([file for file in names if re.search(_ENDINGS.get(format or "", ""), file.lower())], kinds)
     if not files:
         return None
+    ranks = {match[1] for file in files if (match := _OF_ONE_RANK.fullmatch(file))}
+    if ranks - {"00001"}:
+        raise FormatError(
+            "each file here has only one rank's slices, as DCP's HuggingFaceStorageWriter leaves them. "
+            "Join them with torch's consolidate_safetensors_files, and give the path of the result."
+        )
     numbered = [match for file in files if (match := _NUMBERED.fullmatch(file))]
     if len(numbered) == len(files) and len({match.group(1, 3, 4) for match in numbered}) == 1:
         if len(files) != int(numbered[0][3]):

@@ -1,12 +1,16 @@
 """NumPy's .npz: a zip of .npy files, as a dict. The zip's CRCs are checked."""
 
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptError, FormatError, LimitError, quote
 from tensorkeep.foreign import Offer, npy, zips
 from tensorkeep.foreign.assembly import Assembled, Grafted, Located
 from tensorkeep.transfer.source import Extent, Source
+
+if TYPE_CHECKING:
+    from tensorkeep.foreign.pickles import Budget
 
 _USUAL_HEADER = 128
 _HEADER_FOR_EACH_BYTE = 64  # of the archive. Headers take far longer to parse than to inflate.
@@ -19,6 +23,7 @@ def open_file(offer: Offer) -> Source | None:
     source = Assembled("npz", offer.name, archive.reader, archive.end)
     source.has_checksums = True
     tree, room = {}, npy.LONGEST_HEADER + _HEADER_FOR_EACH_BYTE * archive.end
+    budget = cache(_budget)
     for name in (name for name in archive.members if not name.endswith("/")):
         # An array gives way to another member that has its short name, as in NumPy.
         key = name if name.removesuffix(".npy") in archive.members else name.removesuffix(".npy")
@@ -26,7 +31,7 @@ def open_file(offer: Offer) -> Source | None:
             header = _header(archive, name)
             if header and (room := room - header.size) < 0:
                 raise LimitError("its arrays' headers inflate out of all proportion to it. Zip it with no compression.")
-            tree[key] = _member(source, archive, name, header)
+            tree[key] = _member(source, archive, name, header, budget)
         except (CorruptError, FormatError) as error:
             raise type(error)(f"in {quote(name)}, {error}") from None
     return source.plant(tree)
@@ -39,7 +44,15 @@ def _header(archive: zips.Archive, name: str) -> npy.Header | None:
     return npy.parse_header(lambda size: start[:size] if size <= len(start) else archive.head(name, size))
 
 
-def _member(source: Assembled, archive: zips.Archive, name: str, header: npy.Header | None) -> Any:
+def _budget() -> "Budget":
+    from tensorkeep.foreign import pickles  # which most archives do without
+
+    return pickles.Budget()
+
+
+def _member(
+    source: Assembled, archive: zips.Archive, name: str, header: npy.Header | None, budget: Callable[[], "Budget"]
+) -> Any:
     def locate(skip: int, path: str) -> list[Extent]:
         return [archive.extent(name, path, skip=skip)]
 
@@ -49,8 +62,8 @@ def _member(source: Assembled, archive: zips.Archive, name: str, header: npy.Hea
     if header.dtype.hasobject:
         from tensorkeep.foreign import pickles
 
-        table = pickles.Table()
-        value = table.parse_extent(archive.extent(name, name, skip=header.size))
+        table = pickles.Table(budget())
+        value = table.parse_extent(archive.extent(name, name, skip=header.size), archive.members[name].packed)
         objects = pickles.TableSource(source.name, archive.reader, archive.end, "npz", True, table, value)
         return Grafted(source.graft(objects.manifest, objects.extents) + objects.manifest.root)
     if header.end != size:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import CorruptError, FormatError, LimitError, quote
+from tensorkeep.errors import CorruptError, FormatError, quote
 from tensorkeep.foreign import Offer, torch_tar, zips
 from tensorkeep.foreign.pickles import Storage, Table, TableSource, Typed, payloads, torch_stream
 from tensorkeep.foreign.pickles.machine import Persistent
-from tensorkeep.foreign.pickles.table import WORK_FOR_EACH_BYTE
 from tensorkeep.foreign.pickles.torch_rules import constant
+from tensorkeep.foreign.pickles.values import WORK_FOR_EACH_BYTE
 from tensorkeep.transfer.source import Source
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ _PICKLE = "data.pkl"
 _PICKLE_NAME = re.compile(r"(?:[^/\\]+[/\\])*data\.pkl")
 # Before protocol 2 a pickle has no mark, so these are how a dict, a list, an object and torch's stream begin.
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p[01]|[]}]q[\0\1]|ccop|ccol|cnum|L119")
+_UNMARKED_START = re.compile(rb"[]()}cSTUVX]")  # too common among other files to be believed unasked
 _STREAM = re.compile(
     rb"(\x80[\x02-\x05](\x95.{8})?\x8a\x0a%s)|L%d"
     % (re.escape(torch_stream.MAGIC.to_bytes(10, "little")), torch_stream.MAGIC),
@@ -29,8 +30,6 @@ _STREAM = re.compile(
 _SHORTEST_STREAM = 32
 _READ_WHOLE = 16 << 20
 _SMALL_RECORD = 4096
-# A deflated pickle may be this large. Opcodes take far longer to parse than to inflate.
-_SPARE_PICKLE, _PICKLE_FOR_EACH_BYTE = 1 << 20, 64
 _OTHER_ARCHIVES = {
     "constants.pkl": "a TorchScript archive. Load it with torch.jit.load, and save its state_dict()",
     "archive_format": "a torch.export archive. Load it with torch.export.load, and save its state_dict",
@@ -47,7 +46,7 @@ def open_file(offer: Offer) -> Source | None:
         table, first = Table(), bytes(offer.prefix.first(512))
         found = torch_tar.parse(table, reader := offer.prefix.any_order(), first)
         return TableSource(offer.name, reader, found[1], "torch", False, table, found[0]) if found else None
-    if not _PICKLE_START.match(start):
+    if not _PICKLE_START.match(start) and not (offer.format == "pickle" and _UNMARKED_START.match(start)):
         return None
     reader, table = offer.prefix.any_order(), Table()
     if _is_stream(offer, start):
@@ -140,16 +139,11 @@ def parse_zip(table: Table, archive: zips.Archive, persistent: Persistent | None
     packed = sum(member.packed for member in members.values())
     table.budget.grant(packed)
     pickle = members[folder + _PICKLE]
-    if pickle.size > _SPARE_PICKLE + _PICKLE_FOR_EACH_BYTE * packed:
-        raise LimitError(
-            f"its pickle would inflate to {pickle.size:,} bytes, out of all proportion to the archive. "
-            "If you trust it, unzip it and zip it again with no compression."
-        )
     if pickle.size > _READ_WHOLE:
-        value = table.parse_extent(archive.extent(pickle.name, "", checked=bool(pickle.crc)), resolve)
+        value = table.parse_extent(archive.extent(pickle.name, "", checked=bool(pickle.crc)), packed, resolve)
     else:
         data = records.get(_PICKLE) or archive.read(pickle.name, checked=bool(pickle.crc))
-        value, _ = table.parse(payloads.InMemory(data), 0, None, resolve)
+        value = table.parse_member(payloads.InMemory(data), packed, resolve)
     return value, all(member.crc for member in members.values() if member.size)
 
 

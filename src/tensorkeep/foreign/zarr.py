@@ -83,7 +83,7 @@ class Arrays:
         return tensorstore, tensorstore.Context({"cache_pool#index": {"total_bytes_limit": _CACHED_BYTES}})
 
     def open(self, name: str) -> "Array":
-        if name:  # a tree that is one array has none
+        if name and not self._ocdbt:  # a tree that is one array has no name, and in OCDBT it is no file's
             members.inside(name)
         tensorstore, context = self._library
         folder = {"driver": "file", "path": os.path.join(self._store.folder, "")}

@@ -5,6 +5,6 @@
 """
 
 from tensorkeep.foreign.pickles.table import Table, TableSource
-from tensorkeep.foreign.pickles.values import Call, Name, Storage, Strided, Typed, mapping
+from tensorkeep.foreign.pickles.values import Budget, Call, Name, Storage, Strided, Typed, mapping
 
-__all__ = ["Call", "Name", "Storage", "Strided", "Table", "TableSource", "Typed", "mapping"]
+__all__ = ["Budget", "Call", "Name", "Storage", "Strided", "Table", "TableSource", "Typed", "mapping"]

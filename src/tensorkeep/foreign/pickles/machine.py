@@ -9,11 +9,12 @@ import io
 import pickle
 import struct
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkeep.errors import CorruptError, FormatError, UnsupportedError
+from tensorkeep.errors import CorruptError, FormatError, LimitError, UnsupportedError
 from tensorkeep.foreign.pickles.names import LONGEST_NAME, name_of
 from tensorkeep.foreign.pickles.values import Call, Name, OldText, Span, malformed
 from tensorkeep.format import limits
@@ -30,13 +31,15 @@ _LONGEST_NUMBER = 4300  # digits, as in Python itself: converting them takes qua
 _DOUBLE = struct.Struct(">d")
 
 
-def parse(reader: Reader, start: int, stop: int | None = None, persistent: Persistent | None = None) -> tuple[Any, int]:
-    """The pickle at `start`, and its end. A pipe is not read past that."""
+def parse(
+    reader: Reader, start: int, stop: int | None = None, persistent: Persistent | None = None, most: int | None = None
+) -> tuple[Any, int]:
+    """The pickle at `start`, and its end. A pipe is not read past that. `most` limits a deflated one's opcodes."""
     size = 1 if reader.size is None else max(1, min(_BUFFER, (reader.size if stop is None else stop) - start))
     file: Any = io.BufferedReader(_Raw(reader, start, limits.SIZE if stop is None else stop), size)
     machine = _Machine(reader, file, persistent)
     try:
-        return machine.run(), file.tell()
+        return machine.run(most), file.tell()
     except (IndexError, KeyError, ValueError, TypeError, OverflowError, struct.error):
         at = file.tell()
         if not file.read(1):
@@ -76,10 +79,10 @@ class _Machine:
         self.memo: dict[int, Any] = {}
         self.protocol = 0
 
-    def run(self) -> Any:
+    def run(self, most: int | None) -> Any:
         read, memo, steps, pushes = self.read, self.memo, _STEPS, _PUSHES
         code = last = b""
-        while True:
+        for _ in repeat(None) if most is None else repeat(None, most + 1):  # one more, to find that it is cut short
             earlier, last, code = last, code, read(1)
             # The commonest come first, and cost no call.
             if code == b"q":
@@ -103,6 +106,10 @@ class _Machine:
                 return self.stack[0]
             else:
                 steps[code](self)
+        raise LimitError(
+            "a pickle inflates to a number of values that is out of all proportion to the archive. "
+            "If you trust it, unzip it and zip it again with no compression."
+        )
 
     def number(self, size: int, *, signed: bool = False) -> int:
         return int.from_bytes(self.read(size), "little", signed=signed)

@@ -123,11 +123,11 @@ class Meanings:
         """Bytes, however a protocol spells them."""
         found = value if type(value) in (OldText, Span) else self.of(value)
         if type(found) is Span and found.kind != "str":
-            self.budget.spend(found.size)
+            self.budget.move(found.size)
             return Span("bytes", found.reader, found.offset, found.size)
         if type(found) not in (bytes, bytearray, OldText, str):
             raise TypeError
-        self.budget.spend(len(found))
+        self.budget.move(len(found))
         return found.encode("ascii") if type(found) is str else bytes(found)
 
     def small_data(self, value: Any) -> bytes:
@@ -149,7 +149,7 @@ class Meanings:
         return strides.elements(data, view.offset, view.shape, view.strides, dtype.itemsize).view(dtype)
 
     def _read(self, span: Span) -> bytes:
-        self.budget.spend(span.size)
+        self.budget.move(span.size)
         return read_bytes(span.reader, span.offset, span.size)
 
     def _find(self, value: Any) -> Any:

@@ -43,10 +43,10 @@ def _encoded(m: Meanings, text: Any, encoding: Any) -> bytes | Span:
     if m.text(encoding) not in _LATIN_1:
         raise ValueError
     if type(text) is Span and text.kind == "str":
-        m.budget.spend(text.size)
+        m.budget.move(text.size)
         reader = Latin1(text)
         return Span("bytes", reader, 0, reader.size)
-    m.budget.spend(len(exactly(str, text)))
+    m.budget.move(len(exactly(str, text)))
     return exactly(str, text).encode("latin-1")
 
 

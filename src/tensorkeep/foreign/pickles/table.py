@@ -9,10 +9,10 @@ import numpy as np
 
 from tensorkeep import dtypes, strides
 from tensorkeep.errors import CorruptError, UnsupportedError, place
-from tensorkeep.foreign.pickles import machine, numpy_rules, payloads, python_rules, torch_rules  # noqa: F401
+from tensorkeep.foreign.pickles import jax_rules, machine, numpy_rules, payloads, python_rules, torch_rules  # noqa: F401
 from tensorkeep.foreign.pickles.machine import Persistent
 from tensorkeep.foreign.pickles.meanings import Meanings
-from tensorkeep.foreign.pickles.values import Budget, Span, Storage, Strided
+from tensorkeep.foreign.pickles.values import WORK_FOR_EACH_BYTE, Budget, Span, Storage, Strided
 from tensorkeep.format import paths, scalars
 from tensorkeep.format.check import check
 from tensorkeep.format.forms import Form
@@ -25,13 +25,13 @@ from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Extent, Source
 from tensorkeep.tree import blobs
 
-WORK_FOR_EACH_BYTE = 6
 _CHECKED_AT_ONCE = 64 << 10  # small, as the arrays inside a pickle may be
 
 
 class Table:
-    def __init__(self) -> None:
-        self.budget = Budget()
+    def __init__(self, budget: Budget | None = None) -> None:
+        """The tables of one file share a budget."""
+        self.budget = budget or Budget()
         self.meanings = Meanings(self.budget)
         self.storages: list[Storage] = []  # one for each stored tensor
         self._nodes: list[Node] = []
@@ -50,12 +50,17 @@ class Table:
         self.budget.grant(WORK_FOR_EACH_BYTE * (end - start))
         return value, end
 
-    def parse_extent(self, extent: Extent, persistent: Persistent | None = None) -> Any:
-        """The same for a pickle with a checksum, which passes before any of it is believed."""
+    def parse_member(self, reader: Reader, packed: int, persistent: Persistent | None = None) -> Any:
+        """The inert value of a pickle in a zip, for which `packed` bytes of the archive vouch."""
+        size = reader.size or 0
+        return machine.parse(reader, 0, size, persistent, self.budget.admit(size, packed))[0]
+
+    def parse_extent(self, extent: Extent, packed: int, persistent: Persistent | None = None) -> Any:
+        """The same for one that stays in the file. Its checksum passes before any of it is believed."""
         extent = replace(extent, chunk_size=_CHECKED_AT_ONCE)
         if extent.crc and reads.survey(reads.cut(extent, 0, extent.size), Meter()):
             raise CorruptError("its pickle is damaged: it fails its checksum. Use another copy of the checkpoint.")
-        return self.parse(payloads.Checked(extent), 0, extent.size, persistent)[0]
+        return self.parse_member(payloads.Checked(extent), packed, persistent)
 
     def manifest(self, root: Any) -> Manifest:
         """Yet to be checked. A node has its index before its children do, so neither depth nor cycles recurse."""
@@ -120,7 +125,7 @@ class Table:
         whole = self._tensors[number].whole()
         for index, tensor in users:
             view = None if tensor.view == whole else tensor.view
-            flags = (tensor.requires_grad, tensor.parameter, tensor.big_endian)
+            flags = (tensor.requires_grad, tensor.parameter, tensor.big_endian, tensor.weak_type)
             self._nodes[index] = Tensor(number, tensor.framework, view, storage.device, *flags)
 
 

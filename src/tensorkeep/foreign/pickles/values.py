@@ -13,6 +13,8 @@ from tensorkeep.stores.base import Reader
 from tensorkeep.transfer.source import Extent
 
 _SPARE = 1 << 20
+WORK_FOR_EACH_BYTE = 6
+_OPCODES_FOR_EACH_BYTE = 64  # of a deflated pickle. They take far longer to parse than to inflate.
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,13 +87,28 @@ class Strided:
     requires_grad: bool = False
     parameter: bool = False
     big_endian: bool = False  # as in a tensor node: the storage is little-endian all the same
+    weak_type: bool = False
 
 
 class Budget:
     """Keeps work in proportion to a file's size, however often its memo hands out one value."""
 
-    def __init__(self) -> None:
-        self._left = _SPARE
+    def __init__(self, spare: int = _SPARE) -> None:
+        self._left = self._spare_opcodes = spare
+        self._bulk = 0  # for moving bytes, and nothing else
+
+    def admit(self, size: int, packed: int) -> int:
+        """Take on a pickle that inflates from `packed` bytes, and say how many opcodes it may have."""
+        most = min(size, _OPCODES_FOR_EACH_BYTE * packed + self._spare_opcodes)
+        self._spare_opcodes -= max(0, most - _OPCODES_FOR_EACH_BYTE * packed)
+        self._bulk += WORK_FOR_EACH_BYTE * (size - most)
+        self.grant(WORK_FOR_EACH_BYTE * most)
+        return most
+
+    def move(self, size: int) -> None:
+        covered = min(size, self._bulk)
+        self._bulk -= covered
+        self.spend(size - covered)
 
     def grant(self, count: int) -> None:
         self._left += count
