@@ -183,3 +183,23 @@ def test_damage_is_an_error_and_not_a_difference(tmp_path):
     flip(tmp_path / "b", -1)
     assert f"{tmp_path / 'b'}: tensor" in run("diff", tmp_path / "a", tmp_path / "b", code=2).err
     run("diff", tmp_path / "a", tmp_path / "b", "--only", "w", code=0)
+
+
+def test_a_glob_need_match_on_one_side_only(diff):
+    a, b = {"w": np.ones(2), "step": 1}, {"w": np.ones(2), "ema": {"w": np.ones(2)}, "step": 2}
+    assert [one["path"] for one in diff(a, b, "--only", "ema/*")["added"]] == ["ema/w"]
+    found = diff(b, a, "--only", "ema/*", "--only", "w")
+    assert ([one["path"] for one in found["removed"]], found["changed"], found["same"]) == (["ema/w"], [], 1)
+
+
+def test_a_glob_that_matches_on_neither_side_is_an_error(path):
+    tk.save({"w": np.ones(2)}, path)
+    assert "'x' matches nothing" in run("diff", path, path, "--only", "w", "--only", "x", code=2).err
+
+
+def test_views_that_would_take_days_are_refused_at_once(path):
+    base = torch.zeros(1 << 21)
+    torch.save({"vast": base.as_strided((1 << 20, 1 << 20), (1, 1)), "windows": base[:999].unfold(0, 100, 1)}, path)
+    for words in (["diff", path, path], ["verify", "--finite", path]):
+        assert "views that overlap" in run(*words, code=2).err
+    run("diff", path, path, "--only", "windows", code=0)

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import tensorkeep as tk
-from tensorkeep.converting import export_model, zips
+from tensorkeep.converting import TARGETS, convert, export_model, zips
 from tensorkeep.locations import Place
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.tree import ranges
@@ -25,6 +25,7 @@ from support import classes, pickled
 from support.command import flip, run
 from support.compare import assert_same, dumps
 from support.process import MIB, TESTS, environment, python
+from support.streams import Pipe
 
 CORPUS = TESTS.parents[1] / "shared" / "corpus"
 INDEX = "model.safetensors.index.json"
@@ -222,6 +223,26 @@ def test_the_corpus_passes_through_our_format_and_torchs(out, tmp_path):
         run("diff", source, out, code=0)
         run("convert", out, tmp_path / "torch", "--to", "torch", code=0)
         run("diff", source, tmp_path / "torch", code=0)
+
+
+@pytest.mark.parametrize("key", ["w" * 2000, "w" * 20_000, torch.nn.Linear], ids=["long", "blob", "class"])
+def test_a_key_that_no_name_spells_is_refused(path, out, key):
+    torch.save({key: torch.ones(1), 0: torch.ones(1)}, path)
+    assert "too long for a name" in run("convert", path, out, "--to", "safetensors", code=2).err
+
+
+def test_a_rule_that_renames_nothing_is_told(path, out):
+    tk.save({"model": weights()}, path)
+    rules = ["--rename", "model/h.0=first", "--rename", "h.1=second", "--rename", "module.="]
+    (note,) = run("convert", path, out, "--subtree", "model", *rules, "--json", code=0).json["notes"]
+    assert "'module.'" in note
+
+
+@pytest.mark.parametrize("to", TARGETS)
+def test_a_size_that_a_pipe_only_claims_is_not_planned_for(out, to):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [1 << 50], "data_offsets": [0, 1 << 50]}}).encode()
+    with pytest.raises(tk.CorruptError, match="cut short"):
+        convert(Pipe(len(header).to_bytes(8, "little") + header), out, to)
 
 
 PEAK = """

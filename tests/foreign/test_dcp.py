@@ -11,11 +11,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import _extension
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import tensorkeep as tk
+from tensorkeep.stores.local_reader import LocalReader
 
 from support import classes
+from support.command import run
 from support.compare import assert_same, dumps, loads
 from support.pickled import save_in_chunks
 from support.process import TESTS, python
@@ -171,3 +174,27 @@ def test_folders_that_we_do_not_read_are_named(chunked, tmp_path):
     dcp.save({"w": GRID}, storage_writer=writer, no_dist=True)
     with pytest.raises(tk.FormatError, match="zstd"):
         tk.load(tmp_path / "z")
+
+
+def test_chunks_in_safetensors_are_not_taken_for_damage(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"w": GRID, "b": GRID[0], "step": 1}, storage_writer=writer, no_dist=True)
+    with pytest.raises(tk.FormatError, match="serialization_format=SAFETENSORS"):
+        tk.load(tmp_path)
+
+
+def test_a_model_is_not_written_where_it_would_stay_hidden(chunked):
+    before = sorted(chunked.iterdir())
+    ran = run("convert", chunked, chunked, "--to", "safetensors", "--only", "w", "--max-file-size", "1GB", code=2)
+    assert "DCP or Orbax" in ran.err and sorted(chunked.iterdir()) == before
+
+
+def test_columns_convert_without_a_pass_over_every_shard_for_each_chunk(tmp_path, monkeypatch):
+    weight, read, sizes = torch.rand(2048, 4096), LocalReader.read, []
+    save_in_chunks({"w": weight}, tmp_path / "c", cuts=([0, 2048], range(0, 4097, 512)))
+    monkeypatch.setattr(LocalReader, "read", lambda *args, **how: sizes.append(len(args[2])) or read(*args, **how))
+    for to in ("tensorkeep", "safetensors", "torch"):
+        sizes.clear()
+        run("convert", tmp_path / "c", tmp_path / to, "--to", to, code=0)
+        assert weight.nbytes <= sum(sizes) < 2 * weight.nbytes
+        assert torch.equal(tk.load(tmp_path / to)["w"], weight)

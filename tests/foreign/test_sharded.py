@@ -12,6 +12,7 @@ from huggingface_hub import save_torch_state_dict
 
 import tensorkeep as tk
 
+from support.command import run
 from support.compare import assert_same
 from support.verbs import assert_reads
 
@@ -182,3 +183,20 @@ def test_many_shards_need_few_descriptors(tmp_path):
         assert len(os.listdir("/dev/fd")) < before + 110
         assert_same(state, {key: lazy.read() for key, lazy in checkpoint.tensors.items()})
     assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_the_command_gives_a_lost_tensor_no_shape(model, path):
+    (model / SHARDS[1]).unlink()
+    tk.save(STATE, path)
+    shown = run("inspect", model, code=1).out
+    assert "LOST" in shown and "uint8" not in shown
+    assert len(run("inspect", model, "--json", code=1).json["tensors"]) == 4
+    assert "is lost with shard" in run("diff", model, path, "--only", "*.2.*", code=2).err
+    run("diff", model, path, "--only", "*.5.*", code=0)
+
+
+def test_the_slices_of_one_rank_are_not_taken_for_a_model(tmp_path):
+    for rank in (2, 1):
+        safetensors.torch.save_file(STATE, tmp_path / f"shard-{rank:05}-model-00001-of-00001.safetensors")
+        with pytest.raises(tk.FormatError, match="consolidate"):
+            tk.load(tmp_path)

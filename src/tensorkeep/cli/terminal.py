@@ -20,7 +20,7 @@ _WIDEST_COLUMN = 64  # a longer cell pushes its own row along, and no other
 # A quoted name is matched first, and so is left as it is.
 _KEYWORD = re.compile(
     r"""(?<!\w)('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
-    r"|(?<![\w/.-])(subtree|only|rename|dtype|max_file_size|format)=(\[\.\.\.\]|(?=[\s'\",.]))"
+    r"|(?<![\w/.-])(subtree|only|rename|dtype|max_file_size|tensors_only|format)=(\[\.\.\.\]|(?=[\s'\",.]))"
     r"|\btensorkeep\.verify\b|^max_file_size(?= must)"
 )
 

@@ -62,6 +62,9 @@ def compare(
                 if subtree is None and only is None:
                     source.check_length()
                 sides.append(Listing(source, subtree, only))
+        for glob, error in sides[0].unmatched.items():
+            if glob in sides[1].unmatched:
+                raise error
         with metering(progress, "comparing") as meter:
             return _Comparer(sides[0], sides[1], Tolerance(atol, rtol), ignore_dtype, meter).run()
 
@@ -82,7 +85,10 @@ class _Comparer:
             self._gather()
         pairs = list(self._pairs())
         runs = {(self._old.elements(a.node), self._new.elements(b.node)) for _, a, b in pairs if a and b}
-        self._meter.expect(sum(_nbytes(a[1]) for a, b in runs if a and b and a[1].shape == b[1].shape))
+        views = [(a[1], b[1]) for a, b in runs if a and b and a[1].shape == b[1].shape]
+        sources = (self._old.source, self._new.source)
+        ranges.check_passes(sources, (view for pair in views for view in ranges.as_stored(*pair)[0]))
+        self._meter.expect(sum(_nbytes(a) for a, _ in views))
         differences, same, within = [], 0, Gap()
         for path, a, b in pairs:
             if a is None or b is None:

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from tensorkeep import trampoline
+from tensorkeep.errors import MismatchError
 from tensorkeep.format import paths, scalars
 from tensorkeep.format.manifest import CONTAINERS, DRESSED, MAPPINGS, Blob, Composite, Node, Scalar, Tensor, View
 from tensorkeep.transfer.source import Source
@@ -33,8 +34,10 @@ class Listing:
     def __init__(self, source: Source, subtree: str | None, only: list[str] | None) -> None:
         self.source = source
         selection = Selection(source.manifest, subtree)
+        self.unmatched: dict[str, MismatchError] = {}  # which the other side may yet match
+        self._is_empty = False
         if only is not None:
-            selection.keep(only)
+            self._keep(selection, subtree, only)
         self.nodes, self._root = selection.nodes, selection.root
         self._prints: dict[int, bytes] = {}
         self._holders = self._tensor_holders()
@@ -44,7 +47,8 @@ class Listing:
         """With `repeat`, what is shared is listed under each of its paths, which can be too many."""
         self.entries = {}
         budget = paths.PathBudget(self.nodes)
-        trampoline.run(self._visit(self._root, None, None, b"", "", {}, budget, repeat))
+        if not self._is_empty:
+            trampoline.run(self._visit(self._root, None, None, b"", "", {}, budget, repeat))
 
     def match_named_tuples(self, other: "Listing") -> None:
         """A pickle has a named tuple's class and values, and not the names of its fields."""
@@ -78,6 +82,16 @@ class Listing:
         """Equal for equal values. The order of a set or of a mapping does not count."""
         return self._prints.get(index) or trampoline.run(self._fingerprint(index))
 
+    def _keep(self, selection: Selection, subtree: str | None, only: list[str]) -> None:
+        for glob in only:
+            try:
+                Selection(self.source.manifest, subtree).keep(glob)
+            except MismatchError as error:
+                self.unmatched[glob] = error
+        self._is_empty = len(self.unmatched) == len(set(only))
+        if not self._is_empty:
+            selection.keep([glob for glob in only if glob not in self.unmatched])
+
     def _visit(
         self,
         index: int,
@@ -92,6 +106,8 @@ class Listing:
         budget.spend()
         node, here = self.nodes[index], self.entries.setdefault(path or "", [])
         kind = dress + ("dict" if getattr(node, "kind", "") in _PLAIN_MAPPINGS else summary.type_of(node))
+        if type(node) is Tensor:
+            self.source.extents(node.stored)  # one that is lost has a shape that means nothing
         if type(node) is Tensor and node.prng:
             kind = f"{node.prng} PRNG key"
         elif type(node) is Tensor and node.weak_type:

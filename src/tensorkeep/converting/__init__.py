@@ -7,7 +7,7 @@ written. The result replaces `dest` in one step, also when that is the source.
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tensorkeep import arguments
+from tensorkeep import arguments, foreign
 from tensorkeep.converting import flat, to_native, to_npz, to_safetensors, to_torch, torch_storages
 from tensorkeep.converting.choice import Choice, Request, some
 from tensorkeep.converting.to_safetensors import ModelFolder
@@ -111,7 +111,7 @@ def export_model(
     def write(opened: Source) -> Converted:
         choice = Choice(opened, request)
         choice.note_keys("safetensors")
-        found = flat.flatten(choice, to_safetensors.TARGET, tensors_only=False)
+        found = flat.flatten(choice, to_safetensors.TARGET)
         entries = {name: array for name, array in found.entries.items() if name not in found.ties}
         model = ModelFolder(entries, fields, limit, checksums=checksums, lone=True)
         return _write_model(choice, model, place, progress)._replace(ties=found.ties)
@@ -133,6 +133,10 @@ def _write_model(choice: Choice, model: ModelFolder, place: Place, progress: Pro
         if place.kind(to_write=True) not in ("folder", "missing"):
             raise FormatError("this is a file, and a model in shards is a folder. Remove it, or use a new path.")
         with (store := place.folder()).ensure():
+            if foreign.is_other_folder(place.name, store):
+                raise FormatError(
+                    "this is a DCP or Orbax folder, and readers would go on finding that. Use another folder."
+                )
             model.write(store, meter)
     if model.oversized:
         choice.notes.append(f"safetensors cannot cut a tensor, so these have a larger file: {some(model.oversized)}.")

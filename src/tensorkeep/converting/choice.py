@@ -1,6 +1,6 @@
 """What a conversion is to carry over: nodes, with a streamed array for each tensor. No value is built."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +9,8 @@ from tensorkeep import dtypes
 from tensorkeep.arrays import cast
 from tensorkeep.converting.streamed import Streamed
 from tensorkeep.dtypes import DType
-from tensorkeep.errors import UnsupportedError, place
+from tensorkeep.errors import UnsupportedError, place, quote
+from tensorkeep.foreign.cursor import fetch
 from tensorkeep.format import paths
 from tensorkeep.format.manifest import Blob, Tensor
 from tensorkeep.format.schedule import schedule
@@ -41,13 +42,17 @@ class Choice:
     def __init__(self, source: Source, request: Request) -> None:
         subtree, only, rename, dtype = request
         if subtree is None and only is None:
+            fetch(source.reader, source.end)  # or else a file of the size that a pipe only claims would be planned
             source.check_length()
         self.source = source
         self.selection = Selection(source.manifest, subtree)
         if only is not None:
             self.selection.keep(only)
+        self.notes: list[str] = []  # what the caller should know of the result
         if rename is not None:
+            before = self.selection.root
             self.selection.rename(rename)
+            self._note_idle(before, rename if isinstance(rename, Mapping) else ())
         self.nodes, self.root = self.selection.nodes, self.selection.root
         plan = schedule(self.nodes, [self.root])
         self.reached = sorted({*plan.leaves, *(index for index, _ in plan.steps)})
@@ -59,7 +64,6 @@ class Choice:
                 saved = dtypes.lookup(view.dtype)
                 is_cast = saved.is_wide_float and view.shape and index not in self.inside and saved != dtype
                 self.arrays[index] = Streamed(source, node, dtype if is_cast else None)
-        self.notes: list[str] = []  # what the caller should know of the result
 
     def blob(self, node: Blob) -> Streamed:
         return Streamed(self.source, Tensor(node.stored, "numpy"))
@@ -68,6 +72,13 @@ class Choice:
         """Have a tensor load in another framework."""
         array = self.arrays[index]
         array.node = msgspec.structs.replace(array.node, framework=framework, big_endian=False, weak_type=False)
+
+    def _note_idle(self, root: int, prefixes: Iterable[str]) -> None:
+        found = [visit.path for visit in paths.walk(self.selection.nodes, root, repeat=True)]
+        for old in prefixes:
+            bare = old.removeprefix(self.selection.stem)
+            if not any(path.startswith(bare) for path in found):
+                self.notes.append(f"no path begins with {quote(old)}, so that rule renamed nothing.")
 
     def note_keys(self, format: str) -> None:
         if keys := {index for index, array in self.arrays.items() if array.node.prng}:

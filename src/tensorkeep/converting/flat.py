@@ -24,22 +24,30 @@ class Flat(NamedTuple):
     ties: dict[str, str]  # from each later name of a tensor to its first
 
 
-def flatten(choice: Choice, target: Target, *, tensors_only: bool) -> Flat:
-    """With `tensors_only`, other values are left out with a note, and objects give up their tensors."""
+def flatten(choice: Choice, target: Target, *, tensors_only: bool | None = None) -> Flat:
+    """With `tensors_only`, other values are left out with a note, and objects give up their tensors.
+
+    None is for a caller that has no such option.
+    """
     found, problems, dropped = Flat({}, {}), [], []
     first_names: dict[Hashable, str] = {}
     attributed: dict[int, str] = {}
-    for path, index in _leaves(choice, attributed, tensors_only):
+    cure = "Choose the tensors with subtree= or only=, or another format."
+    for path, index, is_spelled in _leaves(choice, attributed, bool(tensors_only)):
         name = target.root_name if path is None else path
         if index not in choice.arrays:
             if tensors_only and not _holds_tensor(choice, index):
                 dropped.append(path or "")
             else:
                 problems.append((path or "", summary.type_of(choice.nodes[index])))
+                if tensors_only is False:
+                    cure = "Take the tensors with tensors_only=, or choose them with subtree= or only=."
             continue
         array = choice.arrays[index]
         if name in found.entries:
             problems.append((name, "two different keys spell this name"))
+        elif not is_spelled:
+            problems.append((name, "the path is too long for a name, or has a key that is an object"))
         elif not paths.is_utf8(name):
             problems.append((name, "the name is not valid Unicode"))
         elif objection := target.objection(name, array):
@@ -53,7 +61,7 @@ def flatten(choice: Choice, target: Target, *, tensors_only: bool) -> Flat:
             (name, f"it reads as {quote(stem)}") for name, stem in stems if stem != name and stem in found.entries
         ]
     if problems:
-        raise cannot_hold(target.format, problems, "Choose the tensors with subtree= or only=, or another format.")
+        raise cannot_hold(target.format, problems, cure)
     if dropped:
         choice.notes.append(f"left out, as they are not tensors: {some(dropped, 50)}.")
     if attributed:
@@ -71,7 +79,7 @@ def note_copies(choice: Choice, flat: Flat, format: str) -> None:
         choice.notes.append(f"{format} has no ties, so {quote(name)} is a copy of {quote(first)}{more}.")
 
 
-def _leaves(choice: Choice, attributed: dict[int, str], open_objects: bool) -> Iterator[tuple[str | None, int]]:
+def _leaves(choice: Choice, attributed: dict[int, str], open_objects: bool) -> Iterator[tuple[str | None, int, bool]]:
     nodes, selection = choice.nodes, choice.selection
     for leaf in selection.leaves(choice.root, None):
         node = nodes[leaf.node]
@@ -82,11 +90,19 @@ def _leaves(choice: Choice, attributed: dict[int, str], open_objects: bool) -> I
                 attributed.setdefault(step.container, "/".join(above.label for above in leaf.trail[:depth]))
         if type(node) is Composite and node.kind == "attributes" and node.args:
             attributed.setdefault(leaf.node, leaf.path)
-            yield leaf.path if leaf.trail else None, node.args[0]
+            yield leaf.path if leaf.trail else None, node.args[0], _is_spelled(leaf)
         elif open_objects and getattr(node, "kind", "") in objects.NAMED_KINDS and _holds_tensor(choice, leaf.node):
-            yield from _inside(choice, leaf)
+            yield from ((path, index, _is_spelled(leaf)) for path, index in _inside(choice, leaf))
         else:
-            yield leaf.path if leaf.trail else None, leaf.node
+            yield leaf.path if leaf.trail else None, leaf.node, _is_spelled(leaf)
+
+
+def _is_spelled(leaf: Leaf) -> bool:
+    """Whether its path has all of its keys in it, and no stand-in for one."""
+    return leaf.path == "/".join(step.label for step in leaf.trail) and all(
+        step.label == step.key if isinstance(step.key, str) else not step.label.startswith("<key ")
+        for step in leaf.trail
+    )
 
 
 def _inside(choice: Choice, leaf: Leaf) -> Iterator[tuple[str, int]]:

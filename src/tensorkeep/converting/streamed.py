@@ -40,8 +40,10 @@ class Streamed(Array):
         self._view = view
         self._cast = cast
         self._extents = source.extents(node.stored)
-        self._in_order = ranges.in_order(view)
-        self.any_thread = self._in_order and all(p.reader.parallel for one in self._extents for p in one.parts())
+        parts = [part for extent in self._extents for part in extent.parts()]
+        # A chunk's worth of rows may draw on a whole chunk of every shard, so shards are read in larger blocks too.
+        self._in_order = ranges.in_order(view) and len(parts) <= len(self._extents)
+        self.any_thread = self._in_order and all(part.reader.parallel for part in parts)
         self._block: tuple[int, Bytes] | None = None
 
     def fill(self, start: int, out: Bytes) -> None:

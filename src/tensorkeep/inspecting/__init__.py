@@ -51,15 +51,17 @@ def describe(
         if only is not None:
             selection.keep(only)
         manifest, damage, stored, packed = source.manifest, [], None, {}
+        lost: set[int] = set()
         try:
             source.check_length()
         except CorruptError as error:
             damage.append(str(error))
+            lost = set(_stand_ins(source))
         if source.format == "tensorkeep" and subtree is None and only is None:
             stored = source.end + sum(file.size for file in manifest.files or ())
             if stored < sum(tensor.nbytes for tensor in manifest.tensors):
                 packed = dict(_stored_sizes(source))
-        contents = Contents(manifest, selection.nodes, selection.root, packed)
+        contents = Contents(manifest, selection.nodes, selection.root, packed, lost)
         return Description(source.format, source.has_checksums, source.metadata, stored, contents, damage)
 
     return Place(location, "read").read(format, read)
@@ -131,6 +133,16 @@ def _damage_outside(source: Source, files: Container[str], meter: Meter) -> list
         if all(isinstance(one, Extent) for one in extents) and not reads.survey(wanted, meter):
             return []
     return reads.find_damage(source, meter)
+
+
+def _stand_ins(source: Source) -> Iterator[int]:
+    """The empty tensors that take the place of values of which only the path is known."""
+    for number, stored in enumerate(source.manifest.tensors):
+        if not stored.nbytes:
+            try:
+                source.extents(number)
+            except CorruptError:
+                yield number
 
 
 def _stored_sizes(source: Source) -> Iterator[tuple[int, int]]:

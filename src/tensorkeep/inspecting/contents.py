@@ -1,7 +1,7 @@
 """What a checkpoint holds, from its index alone."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorkeep import dtypes
@@ -40,9 +40,11 @@ class _Located(Array):
 
 
 class Contents:
-    def __init__(self, manifest: Manifest, nodes: Sequence[Node], root: int, packed: Mapping[int, int]) -> None:
-        """`packed` has the sizes of the stored tensors, if they are compressed."""
-        self.manifest, self.nodes, self.root = manifest, nodes, root
+    def __init__(
+        self, manifest: Manifest, nodes: Sequence[Node], root: int, packed: Mapping[int, int], lost: Container[int] = ()
+    ) -> None:
+        """`packed` has the sizes of the stored tensors, if they are compressed. Of `lost` ones, nothing is known."""
+        self.manifest, self.nodes, self.root, self.lost = manifest, nodes, root, lost
         try:
             self.visits = list(paths.walk(nodes, root, repeat=True))
         except LimitError:  # then each shared container is listed once
@@ -53,6 +55,8 @@ class Contents:
         for name, index in paths.tensor_names(nodes, self.visits).items():
             node = nodes[index]
             assert type(node) is Tensor
+            if node.stored in lost:
+                continue
             view = manifest.view(node)
             dtype = dtypes.lookup(view.dtype)
             first = self.first_paths.setdefault(self.identity(index), name)

@@ -40,6 +40,7 @@ def search(source: Source, meter: Meter, *, damaged: bool) -> list[NotFinite]:
                 runs.setdefault((node.stored, view), visit.path)
         elif type(one := summary.number_of(manifest.nodes, visit.node)) in (float, complex) and not cmath.isfinite(one):
             found.append(NotFinite(visit.path, int(cmath.isnan(one)), int(not cmath.isnan(one)), 1))
+    ranges.check_passes([source], (ranges.as_stored(view)[0][0] for _, view in runs))
     meter.expect(sum(math.prod(view.shape) * dtypes.lookup(view.dtype).itemsize for _, view in runs))
     for (stored, view), path in runs.items():
         try:

@@ -125,6 +125,8 @@ class _Outliner:
                 self._seen[index] = path
             nbytes = manifest.tensors[node.stored].nbytes if is_new and type(node) is Blob else 0
             return self._finish(_Branch(label, summary.text_of(manifest, self._nodes, index), nbytes))
+        if node.stored in self._contents.lost:
+            return self._finish(_Branch(label, "LOST", tensors=1))
         view, key = manifest.view(node), (self._contents.identity(index),)
         if key in self._seen:
             return self._finish(_Branch(label, f"= {self._seen[key]}", tensors=1))

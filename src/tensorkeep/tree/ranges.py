@@ -1,7 +1,7 @@
 """Reads any run of a saved tensor's elements, so that one larger than memory can pass by in blocks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorkeep import dtypes, strides
 from tensorkeep.dtypes import DType
+from tensorkeep.errors import LimitError
 from tensorkeep.format.manifest import View
 from tensorkeep.transfer.source import Source
 from tensorkeep.tree.loading import Loading
@@ -16,6 +17,7 @@ from tensorkeep.tree.loading import Loading
 _BLOCK_BYTES = 32 << 20
 # Each block of a transposed view may draw on every chunk of its base, so there are to be few of them.
 _SCATTERED_BLOCK_BYTES = 96 << 20
+_SPARE_BYTES, _MOST_PASSES = 4 << 30, 64
 
 
 def read_into(source: Source, stored: int, view: View, first: int, out: NDArray[Any], cast: DType | None) -> None:
@@ -58,6 +60,17 @@ def as_stored(*views: View) -> tuple[list[View], int]:
     order = sorted(kept, key=lambda axis: -abs(views[0].strides[axis]))
     repeats = math.prod(length for axis, length in enumerate(shape) if axis not in kept)
     return [with_axes(view, order) for view in views], repeats
+
+
+def check_passes(sources: Sequence[Source], views: Iterable[View]) -> None:
+    """Refuse to read views whose elements overlap so much that a small file would take days."""
+    held = sum(stored.nbytes for source in sources for stored in source.manifest.tensors)
+    wanted = sum(math.prod(view.shape) * dtypes.lookup(view.dtype).itemsize for view in views)
+    if wanted > _SPARE_BYTES + _MOST_PASSES * held:
+        raise LimitError(
+            f"views that overlap have {wanted:,} bytes of elements in {held:,} bytes of memory, which is too many to "
+            "go through. Take the other tensors with subtree= or only=; convert can write those to a file."
+        )
 
 
 def with_axes(view: View, axes: Sequence[int]) -> View:
