@@ -70,7 +70,7 @@ REFUSED = {
     "a tensor beyond its storage": (edited(b"QK\x00", b"QK\x01"), tk.CorruptError),
     "a tensor before its storage": (edited(b"QK\x00", b"QJ\xff\xff\xff\xff"), tk.CorruptError),
     "a missing storage": (edited(b"X\x01\0\0\x000", b"X\x01\0\0\x001"), tk.CorruptError),
-    "a zip bomb": (zip_of({"a/data.pkl": plain(b"N" + b"q\0" * (2 * MIB))}, zipfile.ZIP_DEFLATED), tk.LimitError),
+    "a zip bomb": (zip_of({"a/data.pkl": plain(b"N" + b"q\0" * (4 * MIB))}, zipfile.ZIP_DEFLATED), tk.LimitError),
     "an outside reference": (plain(b"NQ"), tk.FormatError),
     "a newer protocol": (plain(b"\x80\x06N"), tk.FormatError),
     "a joblib file": (plain(b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n"), tk.FormatError),
