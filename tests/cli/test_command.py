@@ -13,7 +13,7 @@ import torch
 
 import tensorkeep as tk
 
-from support import classes, pickled
+from support import classes, fuzz_command, pickled
 from support.command import run, start
 from support.process import TESTS, python
 
@@ -137,3 +137,8 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
         words, _, shown = session.partition("\n")
         ran = run(*shlex.split(words))
         assert ran.err + ran.out == shown
+
+
+def test_mutated_files_give_a_result_or_one_of_our_errors():
+    outcomes = fuzz_command.run(cases=400, seed=0)
+    assert min(outcomes["done"], outcomes["CorruptError"]) > 40

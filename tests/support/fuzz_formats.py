@@ -3,18 +3,12 @@
 Each case, fixed by its seed and number, must load or raise one of our errors, in a second and in little memory.
 """
 
-import argparse
-import collections
-import faulthandler
 import io
 import json
 import pathlib
-import random
 import re
-import sys
 import tempfile
 import time
-import traceback
 import tracemalloc
 import warnings
 import zipfile
@@ -31,6 +25,7 @@ from tensorizer import TensorSerializer
 
 import tensorkeep as tk
 
+from support import fuzz_cases
 from support.fuzz import NUMBERS, browse, mutate
 from support.streams import Pipe
 
@@ -125,44 +120,13 @@ def attempt(seeds, chance):
 
 
 def run(cases, seed, first=0, on_finding=None):
-    outcomes = collections.Counter()
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         warnings.simplefilter("ignore")
         seeds = list(write_seeds(pathlib.Path(scratch)))
         for checkpoint, _ in seeds:
             tk.load(checkpoint)
-        for number in range(first, first + cases):
-            if on_finding:
-                faulthandler.dump_traceback_later(20, exit=True)  # a hang shows where it is
-            try:
-                outcome, costly = attempt(seeds, random.Random(f"{seed}/{number}"))
-                # A second try tells the file's own cost from that of an import.
-                assert not (costly and attempt(seeds, random.Random(f"{seed}/{number}"))[1]), "too slow or too large"
-                outcomes[outcome] += 1
-            except Exception as error:
-                if on_finding is None:
-                    raise AssertionError(f"case {number}") from error
-                outcomes["findings"] += 1
-                on_finding(number, error)
-    return outcomes
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1_000_000)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
-    options = parser.parse_args()
-
-    def note(number, error):
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        print(f"case {number}: {pathlib.Path(where.filename).name}:{where.lineno}: {error!r:.200}", flush=True)
-
-    outcomes = run(options.cases, options.seed, options.first, note)
-    faulthandler.cancel_dump_traceback_later()
-    print(dict(outcomes))
-    sys.exit(bool(outcomes["findings"]))
+        return fuzz_cases.run(partial(attempt, seeds), cases, seed, first, on_finding)
 
 
 if __name__ == "__main__":
-    main()
+    fuzz_cases.main(run, __doc__)

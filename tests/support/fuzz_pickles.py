@@ -3,28 +3,24 @@
 Each case, fixed by its seed and number, must load or raise one of our errors, within a second.
 """
 
-import argparse
-import collections
 import io
 import pathlib
 import pickle
 import pickletools
-import random
-import sys
 import tempfile
 import time
-import traceback
 import warnings
 import zipfile
 from functools import partial
 
+import jax.numpy as jnp
 import torch
 import torch.distributed.checkpoint as dcp
 
 import tensorkeep as tk
 from tensorkeep.foreign.pickles.meanings import RULES
 
-from support import classes, pickled
+from support import classes, fuzz_cases, pickled
 from support.fuzz import NUMBERS, browse
 from support.pickled import members_of, torch_bytes, zip_of
 from support.streams import Pipe
@@ -57,6 +53,7 @@ def write_seeds(folder):
     values += [pickled.generators()[1], pickled.generators()[-1], [b"\x80" * 17_000], torch.nn.Linear(1, 1)]
     values += [torch.nested.nested_tensor([torch.ones(2)], layout=layout) for layout in (torch.strided, torch.jagged)]
     values += [[classes.Color.RED, pickled.SetBy(1), classes.Quantized(torch.ones(1), torch.ones(1))]]
+    values += [[jnp.ones(2), jnp.asarray(1.5)]]
     files = [torch_bytes(value, protocol=(2, 5, 1)[at % 3]) for at, value in enumerate(values)]
     files += [torch_bytes(value, legacy=True) for value in values[::3]]
     files += [pickle.dumps(torch.ones(2)), b"\x80\x02" + pickle.dumps(values[:3], 0), *[pickled.oldest_tar()] * 2]
@@ -130,39 +127,11 @@ def attempt(seeds, chance):
 
 
 def run(cases, seed, first=0, on_finding=None):
-    outcomes = collections.Counter()
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         warnings.simplefilter("ignore")
         seeds = write_seeds(pathlib.Path(scratch))
-        for number in range(first, first + cases):
-            try:
-                outcome, slow = attempt(seeds, random.Random(f"{seed}/{number}"))
-                # A second try tells the file's own cost from that of an import.
-                assert not (slow and attempt(seeds, random.Random(f"{seed}/{number}"))[1]), "too slow"
-                outcomes[outcome] += 1
-            except Exception as error:
-                if on_finding is None:
-                    raise AssertionError(f"case {number}") from error
-                outcomes["findings"] += 1
-                on_finding(number, error)
-    return outcomes
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1_000_000)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
-    options = parser.parse_args()
-
-    def note(number, error):
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        print(f"case {number}: {pathlib.Path(where.filename).name}:{where.lineno}: {error!r:.200}", flush=True)
-
-    outcomes = run(options.cases, options.seed, options.first, note)
-    print(dict(outcomes))
-    sys.exit(bool(outcomes["findings"]))
+        return fuzz_cases.run(partial(attempt, seeds), cases, seed, first, on_finding)
 
 
 if __name__ == "__main__":
-    main()
+    fuzz_cases.main(run, __doc__)
