@@ -25,6 +25,7 @@ def test_on_two_ranks(tmp_path):
         "resumes",
         "reads_stock_files_and_only_allowed_classes",
         "a_failed_write_changes_nothing",
+        "a_tag_is_never_read_with_files_of_two_saves",
         "exports_for_stock_torch",
         "serves_without_an_engine",
         "the_example_runs",

@@ -124,6 +124,15 @@ def test_a_save_replaces_a_link_and_spares_the_checkpoint_behind_it(tmp_path, as
     assert {path.name: tk.load(path)["step"] for path in tmp_path.iterdir()} == {"best": 1, "last": 2}
 
 
+@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+def test_fabric_saves_and_loads_through_it(path, package):
+    fabric = importlib.import_module(package).Fabric(accelerator="cpu", plugins=TensorkeepIO(asynchronous=True))
+    saved, fresh = ({"model": fabric.setup(torch.nn.Linear(2, 2)), "step": step} for step in (3, 0))
+    fabric.save(path, saved)
+    fabric.load(path, fresh)
+    assert (weights(fresh["model"]), fresh["step"], tk.open(path).format) == (weights(saved["model"]), 3, "tensorkeep")
+
+
 def test_ranks_of_their_own_hand_their_weights_back(tmp_path):
     python(
         """

@@ -1,9 +1,12 @@
 """The drop-in, held to what stock torch does with the same calls."""
 
+import errno
 import io
 import mmap
+import os
 import pickle
 import sys
+import tempfile
 import threading
 import types
 import zipfile
@@ -18,6 +21,7 @@ from torch.distributed.checkpoint.format_utils import torch_save_to_dcp
 from torch.serialization import safe_globals
 
 import tensorkeep as tk
+from tensorkeep.format import limits
 from tensorkeep.integrations.torch import load, patch, save
 
 from support import classes
@@ -221,6 +225,62 @@ def test_what_only_pickle_can_describe_is_saved_by_torch_with_a_warning(path):
     with pytest.warns(tk.TensorkeepWarning, match="'weight'.*torch writes this file"):
         save(nn.LazyLinear(2).state_dict(), path)
     assert type(load(path, weights_only=False)["weight"]) is nn.UninitializedParameter
+
+
+def test_a_state_past_our_limits_is_saved_by_torch_with_a_warning(path, monkeypatch):
+    monkeypatch.setattr(limits, "HEADER_BYTES", 8192)
+    state = [torch.tensor(number) for number in range(500)]
+    with pytest.warns(tk.TensorkeepWarning, match="header.*torch writes this file"):
+        save(state, path)
+    assert STOCK[1](path) == state
+
+
+def test_a_save_by_torch_that_fails_leaves_the_old_file(path, monkeypatch):
+    def full(descriptor, data, offset, real=os.pwrite):
+        if offset > 100:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(descriptor, data, offset)
+
+    save(1, path)
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.warns(tk.TensorkeepWarning), pytest.raises(OSError, match="No space"):
+        save(nn.LazyLinear(2).state_dict(), path)
+    assert (load(path), os.listdir(path.parent)) == (1, [path.name])
+
+
+def test_a_temporary_file_that_is_saved_by_name_is_read_by_its_handle(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        for state in (torch.ones(10_000), sample()):
+            save(state, file.name)
+            with pytest.raises(pickle.PicklingError):
+                save(lambda: 0, file.name)
+            file.seek(0)
+            assert_same(state, load(io.BytesIO(file.read())))
+            assert_same(state, load(file.name))
+
+
+def test_an_empty_file_is_filled_and_one_that_is_being_read_is_replaced(path):
+    path.touch()
+    with open(path, "rb") as file:
+        save(torch.ones(4096), path)
+        mapped = load(path, mmap=True)
+        save(mapped * 2, path)
+        assert (load(file).sum(), mapped.sum(), load(path).sum()) == (4096, 4096, 8192)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_function_saves_and_loads_without_tracing_us(path):
+    @torch.compile(backend="eager")
+    def step(x):
+        torch.save({"y": x + 1}, path)
+        return torch.load(path)["y"] + 1
+
+    counts = torch._dynamo.utils.counters["frames"]
+    before = counts["total"]
+    with patch():
+        assert [step(torch.tensor(number)).item() for number in (1, 5)] == [3, 7]
+    assert format_of(path) == "tensorkeep"
+    assert counts["total"] - before < 15
 
 
 def test_what_cannot_be_saved_leaves_the_old_file(path):

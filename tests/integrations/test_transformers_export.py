@@ -40,6 +40,13 @@ def test_a_training_state_becomes_shards_that_from_pretrained_loads(model, path,
     assert bits(loaded(folder)) == bits(model)
 
 
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod."])
+def test_a_wrappers_prefix_is_pointed_out(model, path, tmp_path, prefix):
+    torch.save(model.state_dict(prefix=prefix), path)
+    with pytest.warns(tk.TensorkeepWarning, match=f"rename={{'{prefix}': ''}}"):
+        export(path, tmp_path / "out")
+
+
 def test_a_cast_is_recorded_in_the_config(model, path, tmp_path):
     tk.save(model, path)
     export(path, tmp_path / "out", dtype=torch.bfloat16, files=tmp_path / "base")
@@ -53,6 +60,8 @@ def test_a_trainers_checkpoint_is_checked_and_leaves_its_training_state_behind(t
     export(checkpoint := tmp_path / "run" / "checkpoint-2", tmp_path / "out")
     assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "generation_config.json", "model.safetensors"]
     assert bits(loaded(tmp_path / "out")) == bits(live.model)
+    with pytest.raises(ValueError, match="would lose its weights"):
+        export(checkpoint, checkpoint, dtype="bfloat16")
     data = bytearray((checkpoint / "model.safetensors").read_bytes())
     data[-1] ^= 1
     (checkpoint / "model.safetensors").write_bytes(data)

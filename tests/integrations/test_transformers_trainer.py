@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM, Trainer
 from transformers.trainer_jit_checkpoint import CheckpointManager
 
 import tensorkeep as tk
+from tensorkeep.integrations.torch import patch
 from tensorkeep.integrations.transformers import TensorkeepMixin
 
 from support import process
@@ -155,8 +157,8 @@ def test_whichever_call_fails_no_checkpoint_is_half_there_and_none_is_lost(run, 
                 raise OSError(errno.ENOSPC, "No space left on device")
             return real(*args)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(os, call, fail)
+        with monkeypatch.context() as patched:
+            patched.setattr(os, call, fail)
             try:
                 live._save_checkpoint(live.model, None)
             except OSError:
@@ -278,6 +280,45 @@ def test_an_upload_is_of_the_committed_folder(tmp_path):
     live.args.push_to_hub = True  # only now, so that no repository is made
     live.train()
     assert pushed == [(tmp_path / "checkpoint-2", FILES)]
+
+
+def test_what_a_subclass_writes_into_a_folder_that_it_names_is_kept_and_sealed(tmp_path):
+    class Averaging(Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", "ema")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "weights").write_text(str(self.args.learning_rate))
+
+    kind, file = type("Both", (TensorkeepMixin, Averaging), {}), tmp_path / "checkpoint-2" / "ema" / "weights"
+    for rate in (0.5, 0.25):
+        trainer(tmp_path, kind, max_steps=2, learning_rate=rate).train()
+        assert file.read_text() == str(rate)
+    flip(file)
+    with pytest.raises(tk.CorruptError, match="ema/weights"):
+        resumed(tmp_path)
+
+
+@pytest.mark.parametrize("step", [4, 6])
+def test_a_run_resumes_at_and_after_the_end_of_an_epoch(tmp_path, step):
+    options = {"max_steps": 10, "gradient_accumulation_steps": 3}
+    (first := trainer(tmp_path, **options)).train()
+    assert resumed(tmp_path, tmp_path / f"checkpoint-{step}", **options) == bits(first.model)
+
+
+@pytest.mark.parametrize("kind", [Trainer, Kept])
+def test_a_trainer_and_from_pretrained_work_under_the_patch(tmp_path, final, kind):
+    with patch():
+        (first := trainer(tmp_path, kind)).train()
+        assert resumed(tmp_path, str(tmp_path / "checkpoint-4"), kind) == final
+        folder = tmp_path / "checkpoint-6"
+        assert torch.load(folder / "training_args.bin", weights_only=False).max_steps == 6
+        (folder / "model.safetensors").unlink()
+        torch.save(first.model.state_dict(), folder / "pytorch_model.bin")
+        assert bits(AutoModelForCausalLM.from_pretrained(folder)) == final
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin", "pytorch_model.bin"):
+        with tk.open(folder / name) as checkpoint:
+            assert checkpoint.format == "tensorkeep"
 
 
 def test_the_mixin_must_come_first():

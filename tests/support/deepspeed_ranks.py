@@ -1,6 +1,7 @@
 """Real DeepSpeed on the CPU. It starts slowly, so one process imports it and forks the ranks."""
 
 import errno
+import itertools
 import os
 import pickle
 import resource
@@ -8,6 +9,7 @@ import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -66,7 +68,8 @@ def weights(engine):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """But for the scripts, which DeepSpeed copies by itself."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".py"}
 
 
 @contextmanager
@@ -111,16 +114,19 @@ def a_failed_write_changes_nothing(folder):
     train(engine, 1)
     engine.save_checkpoint(folder, "old")
     before, expected = files(folder), train(engine, 1)
-    for tag in ("new", "old"):
-        if dist.get_rank() == 1:
+    for tag, failing in itertools.product(("new", "old"), (0, 1)):
+        if dist.get_rank() == failing:
             with full_disk(), pytest.raises(OSError) as caught:
                 engine.save_checkpoint(folder, tag)
             assert caught.value.errno == errno.EFBIG
         else:
-            with pytest.raises(tk.TensorkeepError, match=r"rank 1 failed to write.*too large"):
+            with pytest.raises(tk.TensorkeepError, match=rf"rank {failing} failed to write.*too large"):
                 engine.save_checkpoint(folder, tag)
         dist.barrier()
         assert files(folder) == before
+        dist.barrier()
+    with pytest.raises(NotADirectoryError):
+        engine.save_checkpoint(folder / "latest" / "within a file")
     engine.load_checkpoint(folder)
     assert train(engine, 1) == expected
     engine.save_checkpoint(folder, "old")
@@ -128,6 +134,31 @@ def a_failed_write_changes_nothing(folder):
     expected = train(engine, 1)
     engine.load_checkpoint(folder)
     assert train(engine, 1) == expected
+
+
+def a_tag_is_never_read_with_files_of_two_saves(folder):
+    """Rank 1 stops short of its renames, as a kill would leave it."""
+
+    def fail(source, target, real=os.replace):
+        if dist.get_rank() == 1 and source.endswith(".uncommitted"):
+            raise OSError(errno.EIO, "stopped")
+        real(source, target)
+
+    engine = start(2)
+    for save_again in (False, True):
+        engine.save_checkpoint(folder, "last")
+        names = files(folder).keys()
+        train(engine, 1)
+        with mock.patch("os.replace", fail), pytest.raises((OSError, tk.TensorkeepError), match="stopped"):
+            engine.save_checkpoint(folder, "last")
+        if save_again:
+            with full_disk(), pytest.raises(OSError):
+                engine.save_checkpoint(folder, "last")
+        expected = train(engine, 2)
+        engine.load_checkpoint(folder)
+        assert train(engine, 2) == expected
+    engine.save_checkpoint(folder, "last")
+    assert files(folder).keys() == names
 
 
 def exports_for_stock_torch(folder):

@@ -1,15 +1,21 @@
 """A `CheckpointEngine` for DeepSpeed. Tested with DeepSpeed 0.20.3.
 
 `commit` returns only if every rank has written its files. Until then no older file is replaced, so a failed
-save moves neither `latest` nor the tag that it names.
+save moves neither `latest` nor the tag that it names. A journal of the renames that follow lets the next load or
+save finish them, so that no tag is read with files of two saves.
 """
 
+import glob
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from os.path import basename
 from typing import Any
 
+from tensorkeep import api
 from tensorkeep.errors import TensorkeepError, printable
 
 try:
@@ -17,12 +23,13 @@ try:
     from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "this needs deepspeed, which is not installed: pip install deepspeed", name=error.name
+        f"this needs {str(error.name).partition('.')[0]}, which is not installed: pip install deepspeed",
+        name=error.name,
     ) from error
 
 import torch.distributed as dist
 
-from tensorkeep.integrations.torch import loading, saving, stock
+from tensorkeep.integrations.torch import loading, saving
 from tensorkeep.integrations.torch.settings import Settings
 from tensorkeep.stores import system
 
@@ -40,6 +47,7 @@ _ITS_OWN = (
     "deepspeed.utils.tensor_fragment.fragment_address",
 )
 _CHECKPOINT_FILE_END = "_states.pt"
+_DRAFT_END, _JOURNAL = ".uncommitted", ".renames.tensorkeep"
 
 
 class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
@@ -68,63 +76,87 @@ class TensorkeepEngine(CheckpointEngine):  # type: ignore[misc]
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         """Durably, so that `latest` cannot outlive the folder that it names."""
-        os.makedirs(path, exist_ok=exist_ok)
-        if self._settings.durable:
-            system.sync_folder(os.path.dirname(os.path.realpath(path)))
+        with self._until_commit():
+            os.makedirs(path, exist_ok=exist_ok)
+            if self._settings.durable:
+                system.sync_folder(os.path.dirname(os.path.realpath(path)))
 
     def create(self, info: Any) -> None:
         self._info, self._written, self._failure = info, {}, None
 
     def save(self, state_dict: Any, path: str) -> None:
-        """Among several ranks an error waits for `commit`: the others would wait for ever for one that left."""
         if self._info is None:
             saving.write(state_dict, path, self._settings)
         elif self._failure is None:
-            try:
+            with self._until_commit():
                 self._write_part(state_dict, os.path.realpath(path))
-            except Exception as error:
-                self._failure = error
-                if _is_alone():
-                    self.commit(self._info)
 
     def commit(self, info: Any) -> bool:
         """Collective. Raises on every rank if a write failed on any."""
         written, failure = self._written, self._failure
         self.create(None)
+        own = {draft: path for path, draft in written.items() if draft != path}
         try:
-            _raise_everywhere(failure, "The checkpoint was not saved, and older ones are as they were.")
+            renames = _agree(own, failure, "The checkpoint was not saved, and older ones are as they were.")
         except Exception:
             for draft in written.values():
                 with suppress(OSError):
                     os.unlink(draft)
             raise
+        folders = {os.path.dirname(path) for path in own.values()}
         try:
-            for path, draft in written.items():
-                if draft != path:
-                    saving.rename(draft, path, self._settings)
+            for folder in folders:
+                here = {basename(old): basename(new) for old, new in renames.items() if os.path.dirname(new) == folder}
+                api.save(here, os.path.join(folder, _JOURNAL), durable=self._settings.durable)
+            for draft, path in own.items():
+                self._rename(draft, path)
         except OSError as error:
             failure = error
-        _raise_everywhere(failure, "This tag now holds files of two saves: save it again, or delete it.")
+        if renames:
+            _agree({}, failure, "The tag holds the old save or the new one.")
+        for folder in folders:
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(folder, _JOURNAL))
         return True
 
     def load(self, path: str, map_location: Any = None) -> Any:
+        self._finish_renames(os.path.dirname(os.path.realpath(path)))
         trusted = loading.is_trusted(True, None, self._settings)
         return loading.read(path, map_location, self._settings, trusted)
+
+    @contextmanager
+    def _until_commit(self) -> Iterator[None]:
+        """Among several ranks an error waits for `commit`: the others would wait for ever for one that left."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+            if _is_alone():
+                self.commit(self._info)
+
+    def _finish_renames(self, folder: str) -> None:
+        """Every draft that a journal names is whole. Ranks may do this at once, since no such name is used twice."""
+        with suppress(FileNotFoundError):
+            for draft, name in api.load(os.path.join(folder, _JOURNAL), format="tensorkeep").items():
+                if os.path.exists(draft := os.path.join(folder, basename(draft))):
+                    self._rename(draft, os.path.join(folder, basename(name)))
+
+    def _rename(self, draft: str, path: str) -> None:
+        with suppress(FileNotFoundError):  # a reader has done it
+            saving.rename(draft, path, self._settings)
 
     def _write_part(self, state: Any, path: str) -> None:
         # Only its name tells the file of `save_16bit_model`, which is for other programs.
         export = not getattr(self._info, "save_latest", False) and not path.endswith(_CHECKPOINT_FILE_END)
         folder, name = os.path.split(path)
+        self._finish_renames(folder)
         # No pattern of DeepSpeed's matches this name. Replicas may write one path, so it has the rank.
-        aside = os.path.join(folder, f".{name}.{0 if _is_alone() else dist.get_rank()}.uncommitted")
-        draft = self._written.setdefault(path, aside if export or os.path.isfile(path) else path)
-        if export:
-            with open(draft, "wb") as file:
-                stock.save(state, file)
-                if self._settings.durable:
-                    system.sync(file.fileno())
-        else:
-            saving.write(state, draft, self._settings)
+        stem = os.path.join(folder, f".{name}.{0 if _is_alone() else dist.get_rank()}.")
+        for litter in glob.glob(f"{glob.escape(stem)}*{_DRAFT_END}"):
+            os.unlink(litter)
+        draft = f"{stem}{os.urandom(8).hex()}{_DRAFT_END}"
+        self._written[path] = draft = draft if os.path.isfile(path) else path
+        (saving.write_stock if export else saving.write)(state, draft, self._settings)
         if draft != path and os.path.isfile(path):
             shutil.copymode(path, draft)
 
@@ -140,6 +172,9 @@ def install(engine: Any, *, allow: Iterable[Any] = (), **options: Any) -> Tensor
             "Take 'checkpoint.writer' and 'datastates' out of DeepSpeed's configuration."
         )
     installed = engine.checkpoint_engine = TensorkeepEngine(allow=allow, **options)
+    # Rank 0 copies its scripts in the middle of a save, and on a full disk would never reach `commit`.
+    if copy := getattr(type(engine), "_copy_recovery_script", None):
+        engine._copy_recovery_script = installed._until_commit()(partial(copy, weakref.proxy(engine)))
     return installed
 
 
@@ -147,14 +182,16 @@ def _is_alone() -> bool:
     return not dist.is_initialized() or dist.get_world_size() == 1
 
 
-def _raise_everywhere(failure: Exception | None, outcome: str) -> None:
-    reasons: list[str | None] = []
+def _agree(renames: dict[str, str], failure: Exception | None, outcome: str) -> dict[str, str]:
+    """The renames of all ranks, unless one of them has failed."""
+    reports: list[Any] = [(renames, failure and f"{type(failure).__name__}: {failure}")]
     if not _is_alone():
-        reasons = [None] * dist.get_world_size()
-        dist.all_gather_object(reasons, None if failure is None else f"{type(failure).__name__}: {failure}")
+        reports *= dist.get_world_size()
+        dist.all_gather_object(reports, reports[0])
     if failure is not None:
         raise failure
-    if failed := [(rank, reason) for rank, reason in enumerate(reasons) if reason]:
+    if failed := [(rank, reason) for rank, (_, reason) in enumerate(reports) if reason]:
         rank, reason = failed[0]
         others = f", and so did {len(failed) - 1} more" if len(failed) > 1 else ""
         raise TensorkeepError(f"rank {rank} failed to write ({printable(reason)}){others}. {outcome}")
+    return {draft: path for theirs, _ in reports for draft, path in theirs.items()}

@@ -7,7 +7,7 @@ import pickle
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -44,11 +44,20 @@ def save(
     A model or an optimizer is stored itself, and not as its state dict. With another `pickle_module`,
     or under `torch.serialization.skip_data`, torch writes the file.
     """
+    if torch.compiler.is_dynamo_compiling():
+        _uncompiled(
+            save, obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
+        )
+        return
     # How a tensor is pickled. It is told by its arguments too, since another wrapper may hide the caller.
     pickling = torch.is_storage(obj) and not _use_new_zipfile_serialization
     no_file = not stock.is_path(f) and not hasattr(f, "write")  # torch refuses that in its own words
     if pickling or no_file or _called_by_torch() or pickle_module is not pickle or stock.skips_data():
         stock.save(obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
+    elif saving.is_awaited(f):
+        with open(f, "r+b") as file:  # not emptied yet: the state may be refused
+            saving.write(obj, file, _settings, protocol=pickle_protocol)
+            file.truncate()
     else:
         saving.write(obj, f, _settings, protocol=pickle_protocol)
 
@@ -69,6 +78,10 @@ def load(
             `torch.serialization.add_safe_globals` allow one, and `weights_only=False` allows all.
         CorruptError: The checkpoint is damaged. It is a `RuntimeError` too.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return _uncompiled(
+            load, f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
+        )
     if _called_by_torch() and not stock.is_ours(f):
         return stock.load(f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args)
     chosen = _settings
@@ -114,6 +127,11 @@ def _merge() -> None:
     global _settings
     allow = tuple(entry for one in _patches for entry in one.allow)
     _settings = Settings(allow, {name: value for one in _patches for name, value in one.options.items()})
+
+
+def _uncompiled(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """`torch.compile` leaves torch's own pair alone, and would trace ours. The lambda keeps the caller ours."""
+    return torch.compiler.disable(lambda: function(*args, **options))()
 
 
 def _called_by_torch() -> bool:

@@ -2,11 +2,12 @@
 
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 from tensorkeep.integrations.transformers import seals
 from tensorkeep.stores import system
+from tensorkeep.stores.local import LocalStore
 
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
@@ -34,6 +35,19 @@ class Run:
     def discard_drafts(self) -> None:
         if self.drafts.exists():
             shutil.rmtree(self.drafts)
+
+    def stamps(self, step: int) -> dict[Path, Hashable]:
+        """The files in a step's folder, each with what changes when it is written."""
+        files = (path for path in self.path(step).rglob("*") if path.is_file())
+        return {path: LocalStore(str(path.parent)).stamp(path.name) for path in files}
+
+    def adopt(self, step: int, before: dict[Path, Hashable]) -> None:
+        """Take into the draft what a subclass wrote past it, into a folder that it named by itself."""
+        for path, stamp in self.stamps(step).items():
+            if before.get(path) != stamp:
+                target = self.drafts / path.relative_to(self.root)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
 
     def commit(self, step: int) -> None:
         draft = self.drafts / self.path(step).name

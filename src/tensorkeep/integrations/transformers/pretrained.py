@@ -23,6 +23,7 @@ _Path: TypeAlias = str | os.PathLike[str]
 _Files: TypeAlias = _Path | Iterable[_Path] | Mapping[str, _Path | bytes]
 
 _CONFIG = "config.json"
+_WRAPPERS = ("module.", "_orig_mod.")
 _WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
 # Configurations, vocabularies, templates, code and licences: never weights, in whichever format.
 _COMPANION = re.compile(
@@ -60,6 +61,10 @@ def export(
     """
     if "://" in os.fspath(folder):
         raise ValueError("folder must be a local path, since from_pretrained reads no URL")
+    if seals.is_sealed(Path(folder)):
+        raise ValueError(
+            f"{os.fspath(folder)!r} is a Trainer's checkpoint, and would lose its weights. Use another folder."
+        )
     path = Path(os.fsdecode(source)) if isinstance(source, str | bytes | os.PathLike) else None
     if path is not None:
         _check_seal(path)
@@ -72,12 +77,15 @@ def export(
             contents[_CONFIG] = f"{json.dumps(config | stale, indent=2)}\n".encode()
     renamed = patterns.renamer(rename or {}, f"{subtree.strip('/')}/" if subtree else "")
 
+    names: set[str | None] = set()
+
     def flat(path: str) -> str | None:
         if isinstance(name := renamed(path), str) and "/" in name:
             raise MismatchError(
                 f"{quote(name)} is not the name of a model's weight, and from_pretrained would pass it over. "
                 "Choose the state dict with subtree=, or change the names with rename=."
             )
+        names.add(name)
         return name
 
     Path(folder).parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +95,12 @@ def export(
     store = LocalStore(os.path.realpath(folder))
     for name, data in contents.items():
         _replace(store, name, data)
+    for prefix in _WRAPPERS:
+        if all(name.startswith(prefix) for name in names if name):
+            warn(
+                f"{printable(os.fspath(folder))}: every name begins with {prefix!r}, as under DDP or torch.compile, so "
+                f"from_pretrained would find none of the weights. Export again with rename={ {prefix: ''}!r}."
+            )
     if done.ties and config.get("tie_word_embeddings") is False:
         warn(
             f"{printable(os.fspath(folder))}: {', '.join(map(quote, done.ties))} is tied in the checkpoint and so is "

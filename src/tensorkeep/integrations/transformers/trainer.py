@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -68,7 +68,13 @@ class TensorkeepMixin:
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **options: Any) -> None:
         run, step, best = Run(self._get_output_dir(trial)), self.state.global_step, self.state.best_model_checkpoint
-        self._on_writers(run.recover)
+        before: dict[Path, Hashable] = {}
+
+        def begin() -> None:
+            run.recover()
+            before.update(run.stamps(step))
+
+        self._on_writers(begin)
         self._tensorkeep_drafts = str(run.drafts)
         try:
             # An error here ends this process, as in the stock Trainer: the others may be inside a collective call.
@@ -84,6 +90,7 @@ class TensorkeepMixin:
             best = os.path.join(self._get_output_dir(trial), run.path(best_step).name)
 
         def commit() -> None:
+            run.adopt(step, before)
             self.state.save_to_json(str(run.drafts / run.path(step).name / seals.STATE))
             run.commit(step)
 
