@@ -34,11 +34,11 @@ class Root:
         return f"{self.name.rstrip('/')}/{folder.step_name(step)}"
 
     def stamps(self, step: int, source: Source) -> dict[str, Hashable]:
-        """Equal for the names of one file."""
+        """Equal for the names of one file. An object store has no links, and its copies take room of their own."""
         store, found = self._steps.store(step), dict[str, Hashable]()
         for file in source.manifest.files or ():
             with suppress(FileNotFoundError):
-                found[file.name] = (store.stamp(file.name), file.checksum)
+                found[file.name] = (store.stamp(file.name), file.checksum, step if store.distant else None)
         return found
 
     def describe(self) -> list[StepInfo]:
@@ -75,6 +75,9 @@ class Root:
 def root_at(place: Place) -> Root | None:
     if place.kind(to_write=False) != "folder":
         return None
-    names = place.folder().names()
+    try:
+        names = place.folder().names()
+    except FileNotFoundError:  # a web server lists nothing
+        return None
     is_series = folder.MANIFEST not in names and any(folder.step_of(name) is not None for name in names)
     return Root(place) if is_series else None
