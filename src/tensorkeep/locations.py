@@ -134,7 +134,7 @@ class Place:
         if self._file is not None:
             return "stream"
         if self._remote:
-            found_there = self._remote.kind()
+            found_there = self._remote.kind(to_write=to_write)
             if found_there == "missing" and not to_write:
                 raise FileNotFoundError(errno.ENOENT, "No such object", self.name)
             return found_there
@@ -219,12 +219,7 @@ class Place:
 
 def _write_object(store: Store, name: str, file: commit.Writable, meter: Meter) -> None:
     """An object appears whole or not at all, and so needs no draft, nor the right to list or delete."""
-
-    def send(meter: Meter) -> None:
-        with store.create(name, file.size, like=name, exact=file.exact) as writer:
-            file.write(writer, meter)
-
-    resend.until_sent(send, meter)
+    resend.put(store, name, file, name, meter)
 
 
 def _open_shard(offer: foreign.Offer) -> Source:

@@ -1,1 +1,1 @@
-from support.buckets import azurite, bucket, container, minio  # noqa: F401
+from support.buckets import azurite, bucket, container, google_bucket, minio  # noqa: F401

@@ -1,6 +1,7 @@
 """Fixtures for object stores. The servers start once, and each test gets a bucket of its own."""
 
 import itertools
+import json
 import os
 from contextlib import closing
 from datetime import timedelta
@@ -11,7 +12,7 @@ from support import servers
 from support.proxy import Proxy
 
 _numbers = itertools.count()
-IMPATIENT = {"max_retries": 3, "backoff": {"init_backoff": timedelta(milliseconds=1)}}
+IMPATIENT = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 
 
 class Bucket:
@@ -37,14 +38,25 @@ class Bucket:
         for file in filter(os.path.isfile, folder.rglob("*")):
             self.put(f"{key}/{file.relative_to(folder).as_posix()}", file.read_bytes())
 
+    def damage(self, key):
+        data = bytearray(self.get(key))
+        data[-9] ^= 1
+        self.put(key, data)
+
     def unfinished_uploads(self):
         """MinIO lists them only for a whole key, so this asks for each that the proxy has seen begun."""
         begun = {r.path.partition("?")[0].split("/", 2)[2] for r in self.proxy.requests if "?uploads" in r.path}
         found = (self.boto.list_multipart_uploads(Bucket=self.name, Prefix=key).get("Uploads", ()) for key in begun)
         return [upload["Key"] for uploads in found for upload in uploads]
 
-    def signed(self, key):
-        presign = servers.boto(self.proxy.endpoint).generate_presigned_url
+    def make_public(self, *actions, keys="*"):
+        """Let requests with no signature do these."""
+        places = [f"arn:aws:s3:::{self.name}", f"arn:aws:s3:::{self.name}/{keys}"]
+        rule = {"Effect": "Allow", "Principal": "*", "Action": actions, "Resource": places}
+        self.boto.put_bucket_policy(Bucket=self.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+
+    def signed(self, key, endpoint=None):
+        presign = servers.boto(endpoint or self.proxy.endpoint).generate_presigned_url
         return presign("get_object", {"Bucket": self.name, "Key": key})
 
 
@@ -67,6 +79,14 @@ def bucket(minio, monkeypatch):
         use_only(monkeypatch, servers.variables(proxy.endpoint))
         with closing(servers.boto(minio)) as boto:
             yield Bucket(boto, proxy)
+
+
+@pytest.fixture
+def google_bucket(bucket, monkeypatch):
+    """The URL of an empty one. No emulator has GCS's XML API, but that is close to S3's, so MinIO stands in."""
+    bucket.make_public("s3:*")
+    use_only(monkeypatch, servers.google_variables(bucket.proxy.endpoint))
+    return f"gs://{bucket.name}"
 
 
 @pytest.fixture(scope="session")

@@ -21,10 +21,12 @@ class Request(NamedTuple):
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.upstream = endpoint.removeprefix("http://")
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.rule = lambda request: None  # gives one of FAULTS, a status, or None
         self.requests, self.harmed, self.fetched = [], 0, 0
         self.lock, self.ending = threading.Lock(), threading.Event()
@@ -43,6 +45,13 @@ class Proxy(ThreadingHTTPServer):
             return fault if first and when(request) else None
 
         self.rule = rule
+
+    def harm_first(self, fault, when=lambda request: True, times=1):
+        left = [fault] * times
+        self.rule = lambda request: left.pop() if left and when(request) else None
+
+    def heal(self):
+        self.rule = lambda request: None
 
     def close(self):
         self.ending.set()
@@ -68,6 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(int(fault), [("Content-Length", "0")], b"")
         if fault in ("drop", "stall"):
             return self.hang_up(fault == "stall")
+        if self.headers.get("Authorization", "").strip() == "Bearer":  # how GCS's client says that it has no token
+            del self.headers["Authorization"]
         with closing(http.client.HTTPConnection(proxy.upstream)) as server:
             server.request(self.command, self.path, _flip(body) if fault == "flip request" else body, self.headers)
             answer = server.getresponse()

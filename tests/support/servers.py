@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import json
 import os
 import shutil
 import socket
@@ -46,6 +47,17 @@ def azure_variables(endpoint):
         "AZURE_STORAGE_ENDPOINT": endpoint,
         "AZURE_STORAGE_ACCOUNT_NAME": ACCOUNT,
         "AZURE_STORAGE_ACCOUNT_KEY": ACCOUNT_KEY,
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+
+
+def google_variables(endpoint):
+    account = {"gcs_base_url": endpoint, "disable_oauth": True, "client_email": "", "private_key": ""}
+    return {
+        "GOOGLE_BASE_URL": endpoint,
+        "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps({**account, "private_key_id": ""}),
+        "GOOGLE_SKIP_SIGNATURE": "true",
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
     }

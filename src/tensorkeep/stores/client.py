@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tensorkeep.errors import UnsupportedError, missing_extra, printable, quote
 from tensorkeep.stores import failures
+from tensorkeep.stores.base import ResendError
 from tensorkeep.stores.urls import WEB, Url
 
 T = TypeVar("T")
@@ -44,11 +45,11 @@ class Client:
         return self._make(self.url.spelled(key), _QUICK)
 
     def call(self, key: str, request: Callable[[], T], *, again: bool = True) -> T:
-        """With `again`, the request may be made more than once."""
+        """With `again`, the request may be made more than once. Without, a fault that may pass is a `ResendError`."""
         _refuse_after_fork()
         deadline = time.monotonic() + self._retries["retry_timeout"].total_seconds()
         pause = self._retries["backoff"]["init_backoff"].total_seconds()
-        left = min(_OWN_RETRIES, self._retries["max_retries"]) if again else 0
+        left = min(_OWN_RETRIES, self._retries["max_retries"])
         while True:
             try:
                 return request()
@@ -59,6 +60,8 @@ class Client:
                     raise
                 failure = failures.translate(error, self.url.name(key))
                 passing = failures.may_pass(error, failure)
+            if passing and not again:
+                raise ResendError(failure.errno, failure.strerror, failure.filename)
             if not (passing and left and time.monotonic() < deadline):
                 raise failure  # out here, so that obstore's error is not its context
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))  # the run's own generator must not move

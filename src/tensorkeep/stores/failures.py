@@ -8,8 +8,9 @@ import re
 
 from tensorkeep.stores.base import ResendError
 
-_STATUS = re.compile(r"status code: ([0-9]{3})")
-_CODE = re.compile(r"<Code>([A-Za-z0-9]{1,60})</Code>")
+# A delete goes in a batch, whose reply has a status or a code of its own for each key.
+_STATUS = re.compile(r"(?:status |\()code: ([0-9]{3})")
+_CODE = re.compile(r"(?:<Code>|\(code: )([A-Za-z][A-Za-z0-9]{0,60})[<)]")
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _WRONG_KEYS = (
     "InvalidAccessKeyId",
@@ -36,8 +37,8 @@ def translate(error: BaseException, name: str) -> OSError:
     text = str(error)
     status = int(found[1]) if (found := _STATUS.search(text)) else 0
     code = found[1] if (found := _CODE.search(text)) else ""
-    reply = f"HTTP {status} {code}".rstrip()
-    if any(source in text for source in _CREDENTIAL_SOURCES):
+    reply = f"HTTP {status} {code}".rstrip() if status else code
+    if any(source in text and source not in name for source in _CREDENTIAL_SOURCES):
         advice = "Set the cloud's environment variables or storage_options=; a public bucket needs skip_signature"
         return PermissionError(errno.EACCES, f"No credentials could be had. {advice}", name)
     if code in _NO_BUCKET:  # not a FileNotFoundError, which a resuming run would take for a fresh start
@@ -48,7 +49,7 @@ def translate(error: BaseException, name: str) -> OSError:
         return FileNotFoundError(errno.ENOENT, "No such object", name)
     if status == 401 or code in _WRONG_KEYS:
         return PermissionError(errno.EACCES, f"The credentials are wrong or have expired ({reply})", name)
-    if status == 403:
+    if status == 403 or code == "AccessDenied":
         return PermissionError(errno.EACCES, f"Access is denied ({reply}). Check the credentials and rights", name)
     if status == 416:
         return OutOfRangeError(errno.EIO, f"The object is shorter than it was ({reply})", name)
@@ -64,12 +65,13 @@ def translate(error: BaseException, name: str) -> OSError:
 
 
 def may_pass(error: BaseException, failure: OSError) -> bool:
-    """Whether to try again: obstore does not after a reply that is cut short, or a request that was garbled."""
-    return isinstance(failure, ResendError | ConnectionResetError) and " retries, max_retries" not in str(error)
+    """Whether to try again: obstore does not after a reply that breaks off or stalls, or a garbled request."""
+    has_been_retried = " retries, max_retries" in str(error)
+    return isinstance(failure, ResendError | ConnectionResetError | TimeoutError) and not has_been_retried
 
 
 def _without_reply(text: str, name: str) -> OSError:
-    if "Certificate" in text:
+    if "InvalidCertificate" in text:
         advice = "A private authority goes in storage_options={'client_options': {'root_certificate': ...}}"
         return ConnectionError(errno.ECONNABORTED, f"The server's certificate is not trusted. {advice}", name)
     if "kind: Connect" in text:
@@ -79,6 +81,9 @@ def _without_reply(text: str, name: str) -> OSError:
         return TimeoutError(errno.ETIMEDOUT, f"The server did not answer in time. {advice}", name)
     if "MissingContentLength" in text:
         return OSError(errno.EIO, "The server does not say how long the file is. Download it first", name)
+    if "InvalidPath" in text:
+        message = "A key in this folder has a control character, or a part that is empty, '.' or '..'. Rename it"
+        return OSError(errno.EINVAL, message, name)
     if "Debug source" not in text or "kind: Builder" in text:
         return OSError(errno.EINVAL, "No request could be made. Check the endpoint and the credentials", name)
     return ConnectionResetError(errno.ECONNRESET, "The server's replies were cut short or made no sense", name)

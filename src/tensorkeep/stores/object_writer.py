@@ -1,6 +1,5 @@
-"""Uploads one object: in one request if it is small, and else in parts. It exists only once `finish` has sent it all."""
+"""Uploads one object: in one request if it is small, and else in parts. It exists only after `finish`."""
 
-import errno
 import os
 import threading
 from collections import deque
@@ -91,8 +90,6 @@ class ObjectWriter:
 
         try:
             self._client.call(self._key, put, again=False)
-        except ConnectionResetError as error:
-            self._failure = ResendError(errno.EIO, error.strerror, error.filename)
         except BaseException as error:
             self._failure = error
         with self._changed:

@@ -32,14 +32,19 @@ class ObjectStore:
         """What the prefix itself names."""
         try:
             own = self._head(self._prefix)
-        except PermissionError:  # as it is for a missing key, to someone who may write and not list
-            return "missing"
-        if own and own["size"]:
-            return "file"
-        with suppress(PermissionError):
-            if self.client.call(self._prefix, lambda: next(self.client.quick.list(self._prefix, chunk_size=1), None)):
+        except PermissionError:  # rights may cover only what lies within. And a listing's refusal says why.
+            if self.holds_any():
                 return "folder"
+            raise
+        if not (own and own["size"]) and self.holds_any():  # some tools mark a folder with an empty object
+            return "folder"
         return "file" if own else "missing"
+
+    def holds_any(self) -> bool:
+        def first() -> Any:
+            return next(self.client.quick.list(self._prefix, chunk_size=1), None)
+
+        return bool(self.client.call(self._prefix, first))
 
     def names(self) -> list[str]:
         def listed() -> list[str]:

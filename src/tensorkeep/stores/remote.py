@@ -1,6 +1,7 @@
 """What a URL names: a file or a folder, in a bucket or on a web server."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -28,10 +29,16 @@ class Remote:
         parent, _, name = self._url.key.rpartition("/")
         return self._store(parent), unquote(name) if self.is_web else name
 
-    def kind(self) -> Literal["file", "folder", "missing"]:
-        if self._url.slash:
-            return "folder"
-        return "file" if self.is_web else ObjectStore(self._client, self._url.key).kind()
+    def kind(self, *, to_write: bool) -> Literal["file", "folder", "missing"]:
+        """Nothing on the web can be listed, so nothing there counts as a folder."""
+        if self.is_web:
+            return "file"
+        try:
+            return "folder" if self._url.slash else ObjectStore(self._client, self._url.key).kind()
+        except PermissionError:
+            if to_write:  # which takes no right to read or list
+                return "missing"
+            raise
 
     def open(self, *, hold: bool) -> Reader | None:
         """None for a folder. A file is asked for first, since that takes no further request."""
@@ -42,11 +49,16 @@ class Remote:
         store, name = self.file()
         try:
             reader = store.open(name)
-        except FileNotFoundError:
-            if self.kind() == "folder":
+        except (FileNotFoundError, PermissionError):
+            if self._is_folder():
                 return None
             raise
-        return None if not reader.size and self.kind() == "folder" else reader  # some tools mark a folder so
+        return None if not reader.size and self._is_folder() else reader  # some tools mark a folder so
+
+    def _is_folder(self) -> bool:
+        with suppress(PermissionError):
+            return ObjectStore(self._client, self._url.key).holds_any()
+        return False
 
     def _open_on_the_web(self, hold: bool) -> Reader | None:
         try:
