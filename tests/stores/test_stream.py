@@ -100,3 +100,9 @@ def test_what_is_not_a_binary_file_is_refused(path):
         dumps(1, max_file_size=1)
     with pytest.raises(tk.UnsupportedError, match=r"^this release cannot reach s3:// URLs\. Pass"):
         tk.load("s3://bucket/key?signature=secret")
+
+
+def test_verify_lists_no_reads_for_a_size_that_a_pipe_only_claims():
+    header = b'{"w":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}' % (1 << 50, 1 << 50)
+    with pytest.raises(tk.CorruptError, match="'w' is incomplete"):
+        tk.verify(Pipe(len(header).to_bytes(8, "little") + header))

@@ -20,7 +20,7 @@ class Bucket:
 
     def __init__(self, boto, proxy):
         self.boto, self.proxy = boto, proxy
-        self.name = f"bucket-{next(_numbers)}"
+        self.name = f"bucket{next(_numbers)}"
         self.url = f"s3://{self.name}"
         boto.create_bucket(Bucket=self.name)
 

@@ -21,7 +21,15 @@ _WRONG_KEYS = (
     "AuthenticationFailed",
     "AuthorizationFailure",
 )
-_GARBLED = ("XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch", "BadDigest", "IncompleteBody", "RequestTimeout")
+_GARBLED = (
+    "XAmzContentSHA256Mismatch",
+    "XAmzContentChecksumMismatch",
+    "BadDigest",
+    "IncompleteBody",
+    "RequestTimeout",
+    "InvalidPart",
+    "MalformedXML",
+)
 _CREDENTIAL_SOURCES = ("latest/api/token", "meta-data/iam", "token request", "External error", "credential provider")
 
 

@@ -19,6 +19,7 @@ from tensorkeep.transfer.source import Extent, Source
 
 _DISK_THREADS = 16  # requests in flight that it takes to keep a fast disk busy
 _AHEAD = 16  # requests queued for each thread; they hold no memory
+_LISTED_AT_ONCE = 4096  # chunks
 _MOST_STAGED = 128 << 20
 _LARGEST_GAP = 16 << 10  # reading over this much costs less than another request
 _ALONE_FROM = 1 << 20  # from this size on, a copy costs more than a request of its own
@@ -77,18 +78,32 @@ def survey(reads: Iterable[Read], meter: Meter) -> list[CorruptError]:
 def find_damage(source: Source, meter: Meter) -> list[str]:
     """Read all of a source, and say what is wrong with it."""
     found = []
-    wanted: list[Read] = []
+    extents = []
     for extent in source.all_extents():
         if isinstance(extent, CorruptError):
             found.append(extent)
         else:
-            wanted += cut(extent, 0, extent.size)
-    found += survey(wanted, meter)
+            extents.append(extent)
+    if source.reader.size is None:
+        found += _survey_pipe(extents, meter)
+    else:
+        found += survey((read for extent in extents for read in cut(extent, 0, extent.size)), meter)
     try:
         source.check_length()
     except CorruptError as damage:
         found.append(damage)
     return list(dict.fromkeys(map(str, found)))
+
+
+def _survey_pipe(extents: list[Extent], meter: Meter) -> Iterator[CorruptError]:
+    """A pipe may only claim its sizes, so its reads are listed a few at a time, and none past its end."""
+    for extent in sorted(extents, key=lambda extent: extent.offset):
+        step = _LISTED_AT_ONCE * extent.chunk_size
+        try:
+            for start in range(0, extent.size, step):
+                yield from survey(cut(extent.check_present(), start, min(extent.size, start + step)), meter)
+        except CorruptError as damage:
+            yield damage
 
 
 class _Transfer:
