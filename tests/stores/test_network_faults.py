@@ -48,7 +48,7 @@ def test_a_run_goes_on_though_every_request_fails_once(bucket, fault):
         series.save(2, LARGE)
         assert_same(LARGE, series.load())
     assert bucket.proxy.harmed > 20
-    assert {key.split("/")[1] for key in bucket.keys()} == {"step-00000002"}
+    assert {key.split("/")[1] for key in bucket} == {"step-00000002"}
 
 
 @pytest.mark.parametrize("fault", ["short", "flip", "flip request", "stall", "stall body"])
@@ -270,6 +270,8 @@ def test_a_role_that_gives_no_credentials_is_named_as_the_cause(bucket, monkeypa
     def provider():
         raise RuntimeError("the token hush-hush has expired")
 
-    with pytest.raises(PermissionError, match="No credentials") as raised:
-        tk.load(f"{bucket.url}/a", storage_options={**IMPATIENT, "credential_provider": provider})
-    assert "hush" not in "".join(traceback.format_exception(raised.value)[-1:]) and not raised.value.__context__
+    bucket.proxy.rule = lambda request: "404"  # it stands in for the service that hands out a machine's role
+    for source in ({"credential_provider": provider}, {"metadata_endpoint": bucket.proxy.endpoint}):
+        with pytest.raises(PermissionError, match="No credentials") as raised:
+            tk.load(f"{bucket.url}/a", storage_options={**IMPATIENT, **source})
+        assert "hush" not in str(raised.value) and not raised.value.__context__

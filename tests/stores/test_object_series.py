@@ -37,7 +37,7 @@ def test_unchanged_files_are_copied_on_the_server(bucket, root, compress):
                 series.save(step, {"frozen": FROZEN, **state(step)})
         assert uploaded(bucket) < FROZEN.nbytes / 50
         assert_same({"frozen": FROZEN, **state(step)}, series.load())
-        assert {key.split("/")[1] for key in bucket.keys()} == {f"step-{step:08}"}
+        assert {key.split("/")[1] for key in bucket} == {f"step-{step:08}"}
 
 
 @pytest.mark.parametrize("how", ["the copy is refused", "the original is damaged"])
@@ -45,7 +45,7 @@ def test_a_file_that_cannot_be_copied_is_uploaded(bucket, root, how):
     with tk.Series(root) as series:
         series.save(1, FROZEN)
         if "damaged" in how:
-            bucket.damage(next(key for key in bucket.keys() if "data-" in key))
+            bucket.damage(next(key for key in bucket if "data-" in key))
         else:
             bucket.proxy.rule = lambda r: "400" if r.method == "PUT" and "data-" in r.path and not r.size else None
         series.save(2, FROZEN)
@@ -55,7 +55,7 @@ def test_a_file_that_cannot_be_copied_is_uploaded(bucket, root, how):
 @pytest.mark.parametrize("how", ["flip data", "flip manifest", "lose data", "lose manifest"])
 def test_a_damaged_step_is_passed_over(bucket, root, how):
     fill(root, 1, 2)
-    key = next(key for key in bucket.keys() if f"00002/{how.split()[1]}" in key)
+    key = next(key for key in bucket if f"00002/{how.split()[1]}" in key)
     bucket.damage(key) if "flip" in how else bucket.boto.delete_object(Bucket=bucket.name, Key=key)
     run("verify", root, code=1)
     with tk.Series(root) as series:
@@ -100,7 +100,7 @@ def test_whichever_write_fails_there_is_a_whole_step(bucket, fault):
         if len(seen) <= count:
             break
     assert 5 < count < 19
-    assert {key.split("/")[1] for key in bucket.keys()} == {"step-00000003"}
+    assert {key.split("/")[1] for key in bucket} == {"step-00000003"}
 
 
 def test_listings_of_more_than_1000_keys_are_read_to_their_end(bucket, root):
@@ -130,7 +130,7 @@ def test_a_writer_that_is_taken_over_during_a_save_does_not_commit(bucket, root)
         series.save(1, state(1))
         with pytest.raises(tk.TensorkeepError, match="has taken over"):
             series.save(2, state(2), progress=lambda *counts: bucket.put("run/.tensorkeep-writer", b"0" * 16))
-        assert series.steps() == [1] and not any("00002" in key for key in bucket.keys())
+        assert series.steps() == [1] and not any("00002" in key for key in bucket)
 
 
 def test_a_silent_writer_is_cleared_away_and_can_then_not_commit(bucket, root, monkeypatch):
@@ -139,10 +139,10 @@ def test_a_silent_writer_is_cleared_away_and_can_then_not_commit(bucket, root, m
     draft.begin()
     bucket.put(data := f"run/data-{draft.token}-00000.safetensors", b"of a paused writer")
     tk.save(state(1), root, max_file_size="1MB")
-    assert data in bucket.keys()
+    assert data in bucket
     monkeypatch.setattr(object_draft, "SILENCE", timedelta(0))
     tk.save(state(2), root, max_file_size="1MB")
-    assert not any(draft.token in key for key in bucket.keys())
+    assert not any(draft.token in key for key in bucket)
     draft.open(0)
     with pytest.raises(OSError, match="took this save for dead"):
         draft.commit()

@@ -16,7 +16,7 @@ from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.stores.object_writer import parts_for
 
 from support import servers
-from support.buckets import IMPATIENT, use_only
+from support.buckets import IMPATIENT
 from support.command import run
 from support.compare import assert_same, dumps
 from support.pages import examples
@@ -91,9 +91,10 @@ def test_the_start_of_a_huge_object_goes_in_little_memory(bucket, minio):
         from tensorkeep.locations import Place
 
         def begin():
-            with suppress(KeyboardInterrupt), Place(sys.argv[1], "write").folder().create("a", 4 * 10**12, like="") as w:
+            store = Place(sys.argv[1], "write").folder()
+            with suppress(KeyboardInterrupt), store.create("a", 4 * 10**12, like="a") as writer:
                 for offset in range(0, 800 << 20, 4 << 20):
-                    w.write(offset, np.ones(4 << 20, np.uint8))
+                    writer.write(offset, np.ones(4 << 20, np.uint8))
                 raise KeyboardInterrupt
 
         print(with_peak(begin)[1])
@@ -281,6 +282,7 @@ def test_saves_that_are_left_to_the_exit_arrive(bucket):
 def test_the_examples_run(bucket, monkeypatch):
     text = examples("object-stores.md").replace("s3://my-bucket", bucket.url)
     text = text.replace("http://127.0.0.1:9000", bucket.proxy.endpoint)
-    use_only(monkeypatch, {**servers.variables(bucket.proxy.endpoint), "MY_KEY": servers.KEY, "MY_SECRET": servers.SECRET})
+    monkeypatch.setenv("MY_KEY", servers.KEY)
+    monkeypatch.setenv("MY_SECRET", servers.SECRET)
     exec(text, {})
     assert bucket.keys()

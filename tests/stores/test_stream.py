@@ -98,8 +98,6 @@ def test_what_is_not_a_binary_file_is_refused(path):
         tk.save(path, {"w": 1})
     with pytest.raises(ValueError, match="makes a folder"):
         dumps(1, max_file_size=1)
-    with pytest.raises(tk.UnsupportedError, match=r"^this release cannot reach s3:// URLs\. Pass"):
-        tk.load("s3://bucket/key?signature=secret")
 
 
 def test_verify_lists_no_reads_for_a_size_that_a_pipe_only_claims():

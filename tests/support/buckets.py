@@ -28,6 +28,9 @@ class Bucket:
         pages = self.boto.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return [found["Key"] for page in pages for found in page.get("Contents", ())]
 
+    def __iter__(self):
+        return iter(self.keys())
+
     def get(self, key):
         return self.boto.get_object(Bucket=self.name, Key=key)["Body"].read()
 

@@ -12,7 +12,7 @@ from tensorkeep.stores.base import Reader, ReplacedError
 from tensorkeep.stores.client import Client
 from tensorkeep.stores.failures import OutOfRangeError
 
-# Parsers ask for a few bytes at a time. What is fetched for them doubles for as long as they keep going forward.
+# Parsers ask for a few bytes at a time. What is fetched for them doubles for as long as they walk on, either way.
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 4 << 20
 _SMALL = 128 << 10
 _LARGEST_REQUEST = 16 << 20  # obstore holds a copy of it
@@ -44,10 +44,12 @@ class ObjectReader(Reader):
         if start <= offset and offset + count <= start + len(held):
             into[:count] = held[offset - start :][:count]
         elif 0 < count < _SMALL:
-            onward = start <= offset <= start + len(held) + _SMALL
-            ahead = min(2 * len(held), _MOST_AHEAD) if onward else 0
-            held = self._range(offset, min(self.size, offset + max(count, ahead, _LEAST_AHEAD)))
-            into[:count], self._window = held[:count], (offset, held)
+            is_near = start - _SMALL <= offset <= start + len(held) + _SMALL
+            least = max(count, _LEAST_AHEAD)
+            size = max(least, min(2 * len(held), _MOST_AHEAD) if is_near else 0)
+            start = max(0, offset + least - size) if offset < start else offset
+            held = self._range(start, min(self.size, start + size))
+            into[:count], self._window = held[offset - start :][:count], (start, held)
         else:
             for at in range(0, count, _LARGEST_REQUEST):
                 stop = min(count, at + _LARGEST_REQUEST)

@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 from urllib.parse import quote
 
 from tensorkeep.errors import UnsupportedError
+from tensorkeep.stores import stream
 from tensorkeep.stores.base import Reader
 from tensorkeep.stores.client import Client
-from tensorkeep.stores.object_reader import Download, ObjectReader
 from tensorkeep.stores.failures import NoRangesError
-from tensorkeep.stores import stream
+from tensorkeep.stores.object_reader import Download, ObjectReader
 
 
 class WebStore:
