@@ -56,7 +56,7 @@ def report(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=2.0, help="0 for the least, which is 0.26")
+    parser.add_argument("--gigabytes", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure")
     parser.add_argument("--load", nargs=4, help=argparse.SUPPRESS)
@@ -66,6 +66,9 @@ def main():
         load_here(contender, Path(path), column, int(payload))
         return
     state, results = transformer(options.gigabytes), defaultdict(list)
+    if len(state) == 2:  # no layer fits, and the embedding alone may be too large
+        table = state["wte.weight"]
+        state = {"wte.weight": table[: 1 + int(options.gigabytes * 1e9 / table[0].nbytes)].clone()}
     print(f"{size_of(state) / 1e9:.2f} GB in {len(state)} tensors; {machine.describe()}, torch {torch.__version__}\n")
     with tempfile.TemporaryDirectory(dir=options.folder, prefix="benchmark-") as folder:
         for number in range(options.rounds):

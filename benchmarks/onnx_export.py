@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -16,7 +17,9 @@ import torch
 from torch import nn
 
 OURS, STOCK = "tensorkeep", "torch.onnx.export"
-LAYERS, VOCABULARY, HEADS = 12, 32_000, 16
+HEADS, WORDS_PER_WIDTH = 16, 32_000 / 2048
+# The graph grows with the depth and not with the width, so four times the size is measured both ways.
+MODELS = {"base": (1, 1), "wide": (1, 2), "deep": (4, 1)}
 SHAPES = ({0: "batch", 1: "length"},)
 
 
@@ -92,28 +95,27 @@ def measure(path, sizes, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
+    parser.add_argument("--gigabytes", type=float, default=2.7, help="of the base model")
+    parser.add_argument("--layers", type=int, default=12, help="of the base model")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure, with 22 GB free")
+    parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure, with 8 sizes free")
     parser.add_argument("--one", nargs=5, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
         job, path, *sizes = options.one
         (save_here if job == "save" else partial(export_here, job))(Path(path), *map(int, sizes))
         return
-    layers, width, vocabulary = (1, 32, 100) if options.tiny else (LAYERS, 2048, VOCABULARY)
-    # The graph grows with the depth and not with the width, so four times the size is measured both ways.
-    models = {
-        "base": (layers, width, vocabulary),
-        "twice as wide": (layers, 2 * width, 2 * vocabulary),
-        "four times as deep": (4 * layers, width, 4 * vocabulary),
-    }
+    ideal = math.sqrt(options.gigabytes * 1e9 / 4 / (12 * options.layers + WORDS_PER_WIDTH))
+    width = 64 * max(1, round(ideal / 64))
     print(f"{machine.describe()}, torch {torch.__version__}\n")
-    print(f"| Model | GB | {OURS}: seconds | peak MiB | against base | {STOCK}: seconds | peak MiB |")
+    print(f"| Model | GB | {OURS}: seconds | peak MiB | against the first | {STOCK}: seconds | peak MiB |")
     print("| --- " * 7 + "|")
     base = None
     with tempfile.TemporaryDirectory(dir=options.folder, prefix="benchmark-") as folder:
-        for name, sizes in models.items():
+        for name in options.models:
+            deeper, wider = MODELS[name]
+            sizes = (deeper * options.layers, wider * width, int(deeper * wider * width * WORDS_PER_WIDTH))
             size, results = measure(Path(folder, "weights.pt"), sizes, options.rounds)
             base = base or results[OURS][1]
             ours, stock = (f"{seconds:.1f} | {peak / 2**20:,.0f}" for seconds, peak in results.values())

@@ -140,6 +140,24 @@ def test_a_view_of_a_weight_never_keeps_the_old_values(f):
         export(model, (TOKENS,), f, weights=trained(Tangled).state_dict())
 
 
+def test_a_weight_that_the_code_takes_out_of_the_trace_is_refused(f):
+    class Raw(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.data
+
+    with pytest.raises(tk.MismatchError, match=r"reaches by \.data"):
+        export(Raw(6, 6).eval(), (IMAGE,), f, weights=Raw(6, 6).state_dict())
+
+
+def test_extra_state_is_not_passed_over_in_silence(f):
+    class Scaled(nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 2.0}
+
+    with pytest.warns(tk.TensorkeepWarning, match=r"'_extra_state'.*set_extra_state"):
+        export(Scaled(6, 6).eval(), (IMAGE,), f, weights=Scaled(6, 6).state_dict())
+
+
 class Odd(nn.Module):
     def __init__(self):
         super().__init__()

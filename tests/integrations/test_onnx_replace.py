@@ -137,3 +137,27 @@ def test_any_name_will_do(program, tmp_path, name):
         attach(program, model.state_dict(), tmp_path / name)
     assert_same(tmp_path / name, NEW, IMAGE)
     assert len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.big
+def test_a_stock_file_streams_in_little_memory(tmp_path):
+    process.python(
+        """
+        import sys, torch
+        from machine import evict, sync, with_peak
+        from pathlib import Path
+        from support.onnx_models import on_meta
+        from support.process import MIB
+        from tensorkeep.integrations.onnx import attach
+
+        model = on_meta(lambda: torch.nn.Sequential(*(torch.nn.Linear(6144, 6144) for _ in range(16))).eval())
+        program = torch.onnx.export(model, (torch.empty(1, 6144, device="meta"),), optimize=False, verbose=False)
+        weights, f = Path(sys.argv[1], "weights.pt"), Path(sys.argv[1], "model.onnx")
+        torch.save({name: torch.empty(meta.shape) for name, meta in model.state_dict().items()}, weights)
+        sync(weights)
+        evict(weights)
+        assert with_peak(lambda: attach(program, weights, f))[1] <= 160 * MIB
+        assert next(f.parent.glob("*.data")).stat().st_size > 1 << 31
+        """,
+        tmp_path,
+    )

@@ -22,6 +22,7 @@ class Filling(NamedTuple):
     value: ir.Value
     content: Content
     identity: Hashable  # equal for contents that are tied
+    offer: Offer | None = None
 
 
 def match(graph: Graph, offered: Weights) -> list[Filling]:
@@ -47,7 +48,7 @@ def match(graph: Graph, offered: Weights) -> list[Filling]:
             for other, rival in others
             if rival and rival.digest() != digest
         ]
-        fillings.append(Filling(need.value, content, (first.identity, need.value.dtype)))
+        fillings.append(Filling(need.value, content, (first.identity, need.value.dtype), first))
     if graph.known is not None:
         problems += [
             f"{quote(name)} in buffers= is none of the model's" for name in offered.buffers.keys() - graph.known
@@ -127,6 +128,8 @@ def _contradictions(graph: Graph) -> list[str]:
 
 def _lack(need: Need, offered: Weights) -> str:
     name = " or ".join(map(quote, need.names))
+    if need.names[0].startswith("lifted_tensor_"):  # torch's name for a tensor that has none
+        return f"{name} is a weight that the code reaches by .data or by a view made earlier: use the weight itself"
     if not need.in_state_dict:
         return f"{name} has no value, and is in no state dict: pass it in buffers="
     return f"{name} is missing from the weights" if offered.is_given else f"{name} has no value: pass weights="

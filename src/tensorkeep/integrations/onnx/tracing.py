@@ -8,6 +8,7 @@ import torch
 from onnxscript import version_converter
 from torch.utils import _pytree
 
+from tensorkeep.errors import quote, warn
 from tensorkeep.integrations.onnx import live
 from tensorkeep.integrations.onnx.graph import Graph, Need, own_values
 from tensorkeep.integrations.onnx.weights import Weights
@@ -29,6 +30,8 @@ def trace(model: Any, args: Any, offered: Weights, options: dict[str, Any]) -> G
         program = torch.onnx.export(model, args, **options)
     elif isinstance(model, torch.nn.Module):
         names, saved = live.names_in(model)
+        if offered.is_given:
+            _warn_of_extra_state(saved)
         args, options["kwargs"] = _off_meta((args, options.get("kwargs")))
         with live.standing_in(model, names, offered.buffer_values):
             program = torch.onnx.export(model, args, **options)
@@ -59,6 +62,18 @@ def trace(model: Any, args: Any, offered: Weights, options: dict[str, Any]) -> G
 
 def names_in_program(program: torch.export.ExportedProgram) -> live.Names:
     return live.Names([*program.state_dict.items(), *program.constants.items()])
+
+
+def _warn_of_extra_state(state: dict[str, Any]) -> None:
+    """Only a module's own code knows what that means, and the trace turns it into constants."""
+    extras = {name: value for name, value in state.items() if name.rpartition(".")[2] == "_extra_state"}
+    held = [name for name, v in extras.items() if (v.numel() if isinstance(v, torch.Tensor) else v is not None)]
+    if held:
+        more = f" and {len(held) - 1} more" if len(held) > 1 else ""
+        warn(
+            f"the model has extra state ({quote(held[0])}{more}), which is not taken from weights=. If the forward "
+            "pass depends on it, give the saved value to set_extra_state before the export."
+        )
 
 
 def _transform(program: Any, needs: list[Need], opset: int | None, optimize: bool) -> list[Need]:

@@ -1,7 +1,7 @@
 """The tensors that a caller offers, by name. Only the sources' indexes are read."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -13,10 +13,15 @@ from tensorkeep.errors import naming, printable
 from tensorkeep.format import paths
 from tensorkeep.integrations.onnx.live import has_values
 from tensorkeep.locations import StorageOptions
+from tensorkeep.transfer import reads
+from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.source import Source
 from tensorkeep.tree import patterns
 from tensorkeep.tree.patterns import Rename
 from tensorkeep.tree.selection import Selection
 from tensorkeep.tree.stored import Opened
+
+_THREADS = 8
 
 
 class Offer(NamedTuple):
@@ -59,11 +64,28 @@ class Weights(ExitStack):
                 if isinstance(source, Mapping):
                     offers = _in_memory(source, subtree, rename)
                 else:
-                    checkpoint = opened.enter_context(api.open(source, storage_options=storage_options))
+                    # Through the page cache, a piece lands in the writer's buffer and needs none of its own.
+                    checkpoint = opened.enter_context(api.open(source, io="buffered", storage_options=storage_options))
                     offers = _stored(checkpoint._opened, subtree, rename)
                 for offer in offers:
                     self.saved[offer.name].append(offer)
             self.push(opened.pop_all())
+
+
+def check_crcs(offers: Iterable[Offer], meter: Meter) -> None:
+    """A zip has one CRC for all of a storage, which must pass before a piece of it is used.
+
+    Left to the writer's threads, each would start a transfer for that, with a full set of buffers.
+    """
+    stored: dict[Source, set[int]] = defaultdict(set)
+    for offer in offers:
+        if isinstance(space := offer.array.space, tuple) and isinstance(space[0], Source):
+            stored[space[0]].add(space[1])
+    for source, numbers in stored.items():
+        with naming(source.name):
+            extents = [part for number in numbers for extent in source.extents(number) for part in extent.parts()]
+            wanted = [read for extent in extents if extent.crc for read in reads.cut(extent, 0, extent.size)]
+            reads.execute(wanted, meter=meter, threads=_THREADS)
 
 
 def listed(sources: Any) -> list[Any]:

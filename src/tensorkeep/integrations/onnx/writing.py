@@ -23,7 +23,7 @@ from tensorkeep.errors import LimitError
 from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.integrations.onnx.graph import own_values
 from tensorkeep.integrations.onnx.matching import Filling
-from tensorkeep.integrations.onnx.weights import listed
+from tensorkeep.integrations.onnx.weights import check_crcs, listed
 from tensorkeep.stores.base import Writer
 from tensorkeep.stores.local import LocalStore
 from tensorkeep.transfer import writes
@@ -67,6 +67,7 @@ class Destination:
             draft.begin()  # first: while the draft is held, this export's data is not litter
             self._sweep(draft.token, set())
             data = f"{self._stem}.{draft.token}.data"
+            check_crcs((filling.offer for filling in fillings if filling.offer), meter)
             runs = _lay_out(model, fillings, data)
             graph = host_bytes(_serialize(model))
             size = sum(run.size for run in runs)
@@ -124,7 +125,7 @@ def _lay_out(model: ir.Model, fillings: list[Filling], location: str) -> list[Ru
     fillings = fillings + [Filling(value, own, value) for value in constants if (own := own_values(value))]
     runs, end = [], 0
     offsets: dict[Hashable, int] = {}
-    for value, content, identity in fillings:
+    for value, content, identity, _ in fillings:
         name, size, dtype, shape = str(value.name), content.nbytes, value.dtype, value.shape
         if value not in filled and value.const_value is not None:
             dtype, shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
