@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 import tensorkeep as tk
 from tensorkeep import dtypes
@@ -203,3 +204,9 @@ def test_views_that_would_take_days_are_refused_at_once(path):
     for words in (["diff", path, path], ["verify", "--finite", path]):
         assert "views that overlap" in run(*words, code=2).err
     run("diff", path, path, "--only", "windows", code=0)
+
+
+def test_keys_that_differ_past_the_length_of_a_path_differ(tmp_path):
+    for name in "ab":
+        save_file({"w" * 20_000 + name: torch.ones(1)}, tmp_path / name)
+    assert run("diff", tmp_path / "a", tmp_path / "b", "--json", code=1).json["changed"][0]["change"] == "key"

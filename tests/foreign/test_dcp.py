@@ -198,3 +198,12 @@ def test_columns_convert_without_a_pass_over_every_shard_for_each_chunk(tmp_path
         run("convert", tmp_path / "c", tmp_path / to, "--to", to, code=0)
         assert weight.nbytes <= sum(sizes) < 2 * weight.nbytes
         assert torch.equal(tk.load(tmp_path / to)["w"], weight)
+
+
+def test_verify_lists_each_lost_value_once(chunked):
+    (chunked / "__0_0.distcp").unlink()
+    assert sorted(line.split()[0] for line in run("verify", chunked, "--json", code=1).json["damage"]) == [
+        "'b'",
+        "'step'",
+        "'w'",
+    ]

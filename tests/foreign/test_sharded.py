@@ -11,6 +11,7 @@ from flax import serialization
 from huggingface_hub import save_torch_state_dict
 
 import tensorkeep as tk
+from tensorkeep.foreign import members
 
 from support.command import run
 from support.compare import assert_same
@@ -200,3 +201,10 @@ def test_the_slices_of_one_rank_are_not_taken_for_a_model(tmp_path):
         safetensors.torch.save_file(STATE, tmp_path / f"shard-{rank:05}-model-00001-of-00001.safetensors")
         with pytest.raises(tk.FormatError, match="consolidate"):
             tk.load(tmp_path)
+
+
+def test_the_folder_is_listed_once_for_any_number_of_missing_shards(model, monkeypatch):
+    edit_index(model, lambda file: file if file == SHARDS[0] else os.urandom(8).hex())
+    calls, listing = [], members.listing
+    monkeypatch.setattr(members, "listing", lambda store: calls.append(store) or listing(store))
+    assert len(tk.load(model / INDEX, only="*.[01].*")) == 2 and len(calls) == 1

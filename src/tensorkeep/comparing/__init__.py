@@ -16,6 +16,7 @@ from tensorkeep.comparing import numbers
 from tensorkeep.comparing.listing import Entry, Listing
 from tensorkeep.comparing.numbers import Gap, Tolerance
 from tensorkeep.errors import LimitError, naming
+from tensorkeep.format import paths
 from tensorkeep.format.manifest import Blob, Composite, View
 from tensorkeep.locations import Location, Place
 from tensorkeep.transfer import workers
@@ -171,9 +172,9 @@ class _Comparer:
         return "" if self._print(old, a.node) == self._print(new, b.node) else "value", None
 
     def _keys_differ(self, a: int, b: int) -> bool:
-        """Two texts that end one path differ only in how it is nested."""
-        if type(self._old.nodes[a]) is str and type(self._new.nodes[b]) is str:
-            return False
+        """Two texts that end one path differ only in how it is nested, unless they are too long for it to spell."""
+        if type(x := self._old.nodes[a]) is str and type(y := self._new.nodes[b]) is str:
+            return x != y and paths.key_label(self._old.nodes, a, 0) != x
         flat = any(type(key) is str and "/" in key for key in (self._old.nodes[a], self._new.nodes[b]))
         return not flat and self._print(self._old, a) != self._print(self._new, b)
 

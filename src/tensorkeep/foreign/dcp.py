@@ -85,7 +85,10 @@ class _Files:
     def holding(self, item: Item) -> Reader:
         reader = self.open(item.file)
         if reader is None or item.offset + item.size > (reader.size or 0):
-            raise CorruptError(f"the file is {'cut short' if reader else 'missing'}. Copy the whole folder again.")
+            raise CorruptError(
+                f"the file is {'cut short' if reader else 'missing'}. "
+                "Copy the whole folder again, or read the values in other files with only=[...]."
+            )
         return reader
 
     def whole(self, name: str) -> Item:
@@ -116,7 +119,7 @@ class _DcpSource(TableSource):
 
     def check_length(self) -> None:
         if self._damage:
-            raise CorruptError(f"{self._damage[0]} Values in other files can still be read with only=[...].")
+            raise CorruptError(str(self._damage[0]))  # in the same words, so that `verify` lists it once
 
     def _value(self, entry: Entry) -> Any:
         if entry.item is None:

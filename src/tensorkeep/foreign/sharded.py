@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
 from tensorkeep.foreign import Offer, Opener, members
@@ -21,6 +21,7 @@ from tensorkeep.transfer.source import Extent, Source
 
 # Whatever its encoding, a JSON object begins so once the zero bytes are gone.
 _OBJECT = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\{\s*("|$)|$)')
+_Listed: TypeAlias = dict[str, dict[str, list[str]]]  # each folder's names, by their lower case
 _LOOK_BYTES = 32
 _LONGEST_LEAD = 1024  # of a nested key, which each of its leaves repeats
 
@@ -68,8 +69,10 @@ def join(
         return model
 
 
-def open_member(name: str, store: Store, file: str, opener: Opener, *, hold: bool = True) -> Source:
-    """One file of a folder, by a name that has been checked."""
+def open_member(
+    name: str, store: Store, file: str, opener: Opener, *, hold: bool = True, listed: _Listed | None = None
+) -> Source:
+    """One file of a folder, by a name that has been checked. With `listed`, no folder is listed twice."""
     *folders, last = file.split("/")
     for folder in folders:
         store = store.child(folder)
@@ -77,7 +80,12 @@ def open_member(name: str, store: Store, file: str, opener: Opener, *, hold: boo
         reader = store.open(last) if hold else Reopening(partial(store.open, last))
     except members.ABSENT:
         # An index from a system that ignores case.
-        twins = [other for other in members.listing(store) if other.lower() == last.lower()]
+        listed = {} if listed is None else listed
+        if store.folder not in listed:
+            listed[store.folder] = {}
+            for other in members.listing(store):
+                listed[store.folder].setdefault(other.lower(), []).append(other)
+        twins = listed[store.folder].get(last.lower(), [])
         if len(twins) == 1 and twins != [last]:
             return open_member(name, store, twins[0], opener, hold=hold)
         raise CorruptError("it is missing. Copy or download the whole folder again.") from None
@@ -92,12 +100,14 @@ class _Sharded(Assembled):
     def __init__(self, name: str, index: Reader) -> None:
         super().__init__("safetensors", name, index, index.size or 0)
         self._shards: dict[str, Source] = {}
+        self._listed: _Listed = {}
         self._faults: dict[str, str] = {}
         self._lost: list[Callable[[], NoReturn]] = []
 
     def add(self, store: Store, file: str, open_shard: Opener) -> dict[str, Grafted]:
+        hold = len(self._shards) < MOST_HELD_OPEN
         try:
-            shard = open_member(self.name, store, file, open_shard, hold=len(self._shards) < MOST_HELD_OPEN)
+            shard = open_member(self.name, store, file, open_shard, hold=hold, listed=self._listed)
         except (CorruptError, FormatError) as error:
             self._faults[file] = str(error)
             return {}

@@ -10,7 +10,7 @@ import pickle
 import struct
 from collections.abc import Callable
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -174,7 +174,7 @@ class _Machine:
         if setting.args[0] is not target:
             raise ValueError
         args = (copy.copy(target), Name(setting.name), setting.args[1])
-        target.__init__("call", class_name(set_state_by), args)  # type: ignore[misc]
+        target.__init__("call", class_name(set_state_by), args)
 
     def add(self, items: list[Any]) -> None:
         target = self.stack[-1]
@@ -188,7 +188,7 @@ class _Machine:
     def add_pairs(self, pairs: list[Any]) -> None:
         target = self._open(self.stack[-1])
         if target.pairs:
-            target.pairs += _even(pairs)
+            cast(list[Any], target.pairs).extend(_even(pairs))
         else:
             target.pairs = _even(pairs)
 
