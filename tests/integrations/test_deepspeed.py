@@ -29,6 +29,7 @@ def test_on_two_ranks(tmp_path):
         "exports_for_stock_torch",
         "serves_without_an_engine",
         "the_example_runs",
+        "pipelines_and_experts_return",  # last: they leave process groups behind
     )
     run("-m", "support.deepspeed_ranks", 2, tmp_path, *checks)
     for stage, words, name in ((2, [], "pytorch_model.bin"), (3, ["--safe_serialization"], "model.safetensors")):

@@ -291,9 +291,11 @@ def test_what_a_subclass_writes_into_a_folder_that_it_names_is_kept_and_sealed(t
             (folder / "weights").write_text(str(self.args.learning_rate))
 
     kind, file = type("Both", (TensorkeepMixin, Averaging), {}), tmp_path / "checkpoint-2" / "ema" / "weights"
-    for rate in (0.5, 0.25):
-        trainer(tmp_path, kind, max_steps=2, learning_rate=rate).train()
-        assert file.read_text() == str(rate)
+    trainer(tmp_path, kind, max_steps=2, learning_rate=0.5).train()
+    assert file.read_text() == "0.5"
+    with pytest.warns(tk.TensorkeepWarning, match="up to step 2, and this run starts afresh"):
+        trainer(tmp_path, kind, max_steps=2, learning_rate=0.25).train()
+    assert file.read_text() == "0.25"
     flip(file)
     with pytest.raises(tk.CorruptError, match="ema/weights"):
         resumed(tmp_path)

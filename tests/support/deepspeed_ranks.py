@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.moe.layer import MoE
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler, DynamicLossScaler
 from machine import with_peak
 
@@ -159,6 +161,25 @@ def a_tag_is_never_read_with_files_of_two_saves(folder):
         assert train(engine, 2) == expected
     engine.save_checkpoint(folder, "last")
     assert files(folder).keys() == names
+
+
+def pipelines_and_experts_return(folder):
+    """Their layers have files of their own, which only the name tells from an export."""
+    linear = partial(torch.nn.Linear, 4, 4)
+    models = {
+        "experts": lambda: torch.nn.Sequential(linear(), MoE(4, linear(), num_experts=2, ep_size=2)),
+        "pipeline": lambda: deepspeed.pipe.PipelineModule([linear() for _ in range(4)], num_stages=2),
+    }
+    config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW", "params": {"torch_adam": True}}}
+    for name, make in models.items():
+        saved, fresh = (deepspeed.initialize(model=make(), config=config)[0] for _ in range(2))
+        install(saved)
+        install(fresh)
+        assert train(fresh, 0) != train(saved, 0)
+        saved.save_checkpoint(folder, name, save_latest=False)
+        assert {tk.open(path).format for path in (folder / name).iterdir()} == {"tensorkeep"}
+        fresh.load_checkpoint(folder, name)
+        assert train(fresh, 0) == train(saved, 0)
 
 
 def exports_for_stock_torch(folder):

@@ -40,6 +40,10 @@ def trace(model: Any, args: Any, offered: Weights, options: dict[str, Any]) -> G
     assert program is not None
     # torch's graphs grow with the model, and what follows can have their memory.
     program.exported_program = None
+    for item in (*program.model.graph.inputs, *program.model.graph.initializers.values()):
+        item.meta.pop("node", None)
+    for node in program.model.graph.all_nodes():
+        node.meta.pop("node", None)
     gc.collect()
 
     needs = []

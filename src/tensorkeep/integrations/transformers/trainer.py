@@ -44,7 +44,7 @@ class TensorkeepMixin:
             CorruptError: The given checkpoint is not whole, or the run has checkpoints and all are damaged.
         """
         wanted = resume_from_checkpoint
-        run = Run(self._get_output_dir(trial if wanted == "auto" else None))
+        run = Run(self._get_output_dir(None if wanted is True else trial))
         self._on_writers(run.recover)
         folder = None
         if wanted is True or wanted == "auto":
@@ -54,6 +54,11 @@ class TensorkeepMixin:
         elif wanted not in (None, False):
             folder = Path(wanted)
             self._require_whole(folder, weights_only=False)
+        elif steps := self._united(run.steps):
+            warn(
+                f"{printable(str(run.root))} holds checkpoints up to step {max(steps)}, and this run starts afresh. "
+                'Its saves will replace some, and "auto" would take a later one. Resume, or use another folder.'
+            )
         if folder is not None:
             for doubt in self._united(partial(self._doubts, folder)):
                 warn(f"{printable(str(folder))} {doubt}.")
