@@ -2,7 +2,7 @@
 
 import json
 import threading
-import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from obstore.auth.boto3 import Boto3CredentialProvider
 
 import tensorkeep as tk
 from tensorkeep.format.header import CHUNK_BYTES
@@ -40,24 +41,22 @@ def test_an_object_past_all_limits_is_refused():
 
 
 def test_parts_go_and_ranges_come_side_by_side(bucket):
-    """The first of each is held back until three others have arrived."""
-    state, relay, overlapped = np.arange(5 << 20), bucket.proxy.RequestHandlerClass.relay, []
-    meetings = {"PUT": threading.Barrier(4), "GET": threading.Barrier(4)}
+    """None is let through until four are waiting."""
+    state, handler, met = np.arange(5 << 20), bucket.proxy.RequestHandlerClass, []
+    arrived, changed = Counter(), threading.Condition()
 
-    def meet(handler):
-        is_data = "partNumber" in handler.path or "=0-" not in handler.headers.get("Range", "=0-")
-        if is_data and handler.command not in overlapped:
-            meetings[handler.command].wait(60)
-            overlapped.append(handler.command)
-            time.sleep(0.05)
-            meetings[handler.command] = threading.Barrier(1)
-        relay(handler)
+    def meet(request):
+        if "partNumber" in request.path or "=0-" not in request.headers.get("Range", "=0-"):
+            with changed:
+                arrived[request.command] += 1
+                changed.notify_all()
+                met.append(changed.wait_for(lambda: arrived[request.command] >= 4, 20))
+        handler.relay(request)
 
-    handlers = {"do_PUT": meet, "do_GET": meet}
-    bucket.proxy.RequestHandlerClass = type("Meeting", (bucket.proxy.RequestHandlerClass,), handlers)
+    bucket.proxy.RequestHandlerClass = type("Meeting", (handler,), {"do_PUT": meet, "do_GET": meet})
     tk.save(state, f"{bucket.url}/a")
     assert_same(state, tk.load(f"{bucket.url}/a"))
-    assert set(overlapped) == {"PUT", "GET"}
+    assert all(met) and set(arrived) == {"PUT", "GET"}
 
 
 @pytest.mark.big
@@ -140,6 +139,13 @@ def test_other_formats_are_read_from_a_bucket(bucket, path, kind):
     assert_reads(STATE, f"{bucket.url}/a", format, checksums=checksums)
 
 
+def test_a_sharded_model_is_read_from_the_web_by_its_index(bucket, path):
+    write_shards(path)
+    bucket.put_folder("a", path)
+    bucket.make_public("s3:GetObject")
+    assert_same(STATE, tk.load(f"{bucket.proxy.endpoint}/{bucket.name}/a/model.safetensors.index.json"))
+
+
 def test_the_many_records_of_a_zip_take_few_requests(bucket, tmp_path):
     state = {f"w{n}": torch.full((256,), n) for n in range(2000)}
     torch.save(state, tmp_path / "a.pt")
@@ -175,6 +181,16 @@ def test_options_win_over_the_variables(bucket, minio, monkeypatch):
         series.save(1, STATE)
         assert_same(STATE, series.load())
     assert not bucket.proxy.requests
+
+
+def test_a_profile_is_reached_through_boto3(bucket, monkeypatch, tmp_path):
+    profile = f"[default]\naws_access_key_id = {servers.KEY}\naws_secret_access_key = {servers.SECRET}\n"
+    (tmp_path / "credentials").write_text(profile)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    for variable in ("AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID"):
+        monkeypatch.delenv(variable)
+    tk.save(STATE, f"{bucket.url}/a", storage_options={"credential_provider": Boto3CredentialProvider()})
+    assert bucket.get("a") == dumps(STATE)
 
 
 def test_one_file_is_saved_with_no_right_but_to_put_and_loaded_with_none_but_to_get(bucket):
