@@ -176,7 +176,7 @@ def test_a_killed_upload_never_shows(bucket, layout, is_first):
     with subprocess.Popen(command(code), env=environment()) as writer:
         has_reached = reached.wait(120)
         writer.kill()
-    assert has_reached
+    assert has_reached and (layout or bucket.unfinished_uploads() == ["a"])  # which a lifecycle rule is for
     bucket.proxy.heal()
     if is_first:
         with pytest.raises(FileNotFoundError):

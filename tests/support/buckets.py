@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import pytest
@@ -50,7 +50,13 @@ class Bucket:
         """MinIO lists them only for a whole key, so this asks for each that the proxy has seen begun."""
         begun = {r.path.partition("?")[0].split("/", 2)[2] for r in self.proxy.requests if "?uploads" in r.path}
         found = (self.boto.list_multipart_uploads(Bucket=self.name, Prefix=key).get("Uploads", ()) for key in begun)
-        return [upload["Key"] for uploads in found for upload in uploads]
+        return [upload["Key"] for uploads in found for upload in uploads if self._is_open(upload)]
+
+    def _is_open(self, upload):
+        """A part that lands just after an abort leaves the upload in MinIO's listing, though it has ended."""
+        with suppress(self.boto.exceptions.NoSuchUpload):
+            return bool(self.boto.list_parts(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"]))
+        return False
 
     def make_public(self, *actions, keys="*"):
         """Let requests with no signature do these."""
