@@ -27,6 +27,9 @@ CASES ?= 1000000
 SEED ?= 1
 fuzz: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz --cases $(CASES) --seed $(SEED)
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz_pickles --cases $$(($(CASES) / 10)) --seed $(SEED)
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz_formats --cases $$(($(CASES) / 10)) --seed $(SEED)
+	PYTHONPATH=tests $(BIN)/python -m support.fuzz_command --cases $$(($(CASES) / 10)) --seed $(SEED)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.buckets"]
 
 _SEEDED = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=300, **_SEEDED)

@@ -16,6 +16,7 @@ from tensorkeep.errors import (
     TensorkeepWarning,
     UnsupportedError,
 )
+from tensorkeep.per_rank import PerRank
 from tensorkeep.rng import RNG
 from tensorkeep.series import Series
 from tensorkeep.tree.opaque import Opaque
@@ -29,6 +30,7 @@ __all__ = [
     "LimitError",
     "MismatchError",
     "Opaque",
+    "PerRank",
     "Series",
     "TensorkeepError",
     "TensorkeepWarning",

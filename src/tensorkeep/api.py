@@ -1,22 +1,24 @@
 """The verbs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tensorkeep import arguments, restoring
 from tensorkeep.arrays import cast
 from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.errors import CorruptError, naming, printable, warn
+from tensorkeep.errors import CorruptError, MismatchError, naming, printable, warn
+from tensorkeep.groups import group_of
+from tensorkeep.groups.meeting import Meeting, Message
 from tensorkeep.locations import Location, Place, StorageOptions
 from tensorkeep.saving import Save
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer import reads
 from tensorkeep.transfer.progress import Progress, metering
-from tensorkeep.transfer.source import Source
+from tensorkeep.transfer.source import ReplacedError, Source
 from tensorkeep.tree.build import Builder, Options
 from tensorkeep.tree.encode import encode
-from tensorkeep.tree.patterns import Rename
+from tensorkeep.tree.patterns import Rename, may_reach
 from tensorkeep.tree.permit import Permit
 from tensorkeep.tree.selection import Selection
 
@@ -34,6 +36,7 @@ def save(
     progress: Progress = None,
     io: IO = "auto",
     storage_options: StorageOptions = None,
+    group: Any = None,
 ) -> None:
     """Save a state. A path is replaced in one step, and holds either the old checkpoint or the new one.
 
@@ -48,23 +51,27 @@ def save(
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
         storage_options: Settings for an object store, beyond its standard environment variables.
+        group: A torch process group, or "jax". Every rank of it must make the call, and writes its own part of
+            one folder. An error on one rank is raised on all.
 
     Raises:
         UnsupportedError: A value cannot be stored. Nothing has been written.
         LimitError: The state is past a limit of the format. Nothing has been written.
+        MismatchError: The ranks' states do not make one. Nothing has been written.
     """
-    job = Save(
-        dest,
-        metadata=metadata,
-        max_file_size=max_file_size,
-        compress=compress,
-        durable=durable,
-        progress=progress,
-        io=io,
-        storage_options=storage_options,
-    )
-    with naming(job.name):
-        job.run(encode(state))
+    with Meeting(group_of(group)) as meeting:
+        job = Save(
+            dest,
+            metadata=metadata,
+            max_file_size=max_file_size,
+            compress=compress,
+            durable=durable,
+            progress=progress,
+            io=io,
+            storage_options=storage_options,
+        )
+        with naming(job.name):
+            job.run(encode(state)) if group is None else job.run_with(meeting, state)
 
 
 def save_async(
@@ -78,24 +85,26 @@ def save_async(
     progress: Progress = None,
     io: IO = "auto",
     storage_options: StorageOptions = None,
+    group: Any = None,
 ) -> "Future[None]":
     """Copy a state, and save the copy on a thread. The options are those of `save`.
 
     One such save is in flight at a time, and exit waits for it. If nobody reads a failure from its future,
     the next `save_async` raises it, as does a `save` to the same place.
     """
-    job = Save(
-        dest,
-        metadata=metadata,
-        max_file_size=max_file_size,
-        compress=compress,
-        durable=durable,
-        progress=progress,
-        io=io,
-        storage_options=storage_options,
-    )
-    with naming(job.name):
-        return job.start(encode(state))
+    with Meeting(group_of(group)) as meeting:
+        job = Save(
+            dest,
+            metadata=metadata,
+            max_file_size=max_file_size,
+            compress=compress,
+            durable=durable,
+            progress=progress,
+            io=io,
+            storage_options=storage_options,
+        )
+        with naming(job.name):
+            return job.start(encode(state)) if group is None else job.start_with(meeting, state)
 
 
 def load(
@@ -115,6 +124,7 @@ def load(
     progress: Progress = None,
     io: IO = "auto",
     storage_options: StorageOptions = None,
+    group: Any = None,
 ) -> Any:
     """Load a state as it was saved: types, key order, bits, strides and ties.
 
@@ -134,18 +144,23 @@ def load(
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
         storage_options: Settings for an object store, beyond its standard environment variables.
+        group: A torch process group, or "jax". Each rank loads the whole state, with its own `PerRank` values.
 
     Raises:
         CorruptError: The checkpoint is damaged.
         FormatError: It is not a checkpoint, or it comes from a newer release.
         MismatchError: `subtree` or `only` matches nothing, `rename` collides, or `dtype` overflows.
     """
-    place, permit = Place(source, "read", io, storage_options), Permit(allow, trust=trust)
+    permit = Permit(allow, trust=trust)
     target_device = arguments.device(device, framework)
     target_dtype = None if dtype is None else cast.parse_target(dtype)
-    globs = only if only is None or isinstance(only, str) else list(only)
+    globs = None if only is None else [only] if isinstance(only, str) else list(only)
 
-    def read(opened: Source) -> Any:
+    def read(opened: Source, meeting: Meeting) -> Any:
+        if group is None:
+            opened.narrow(may_reach(subtree, globs), None)
+        else:
+            opened.narrow(may_reach(subtree, globs) if opened.ranks == meeting.size else _nowhere, meeting.rank)
         if subtree is None and only is None:
             opened.check_length()
         selection = Selection(opened.manifest, subtree)
@@ -160,7 +175,7 @@ def load(
         builder.warn_of_opaque()
         return state
 
-    return place.read(format, read)
+    return _read(group, lambda: Place(source, "read", io, storage_options), format, read)
 
 
 def restore(
@@ -177,6 +192,7 @@ def restore(
     progress: Progress = None,
     io: IO = "auto",
     storage_options: StorageOptions = None,
+    group: Any = None,
 ) -> T:
     """Fill `target` in place from a checkpoint, and return it. What is immutable in it is rebuilt.
 
@@ -193,23 +209,32 @@ def restore(
         progress: True for a bar, or a function that is given the bytes done and their total.
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
         storage_options: Settings for an object store, beyond its standard environment variables.
+        group: A torch process group, or "jax". Every rank of it must make the call, and reads only its own part.
+            An error on one rank is raised on all.
 
     Raises:
         MismatchError: The target does not fit. It lists every difference, and nothing has changed.
         CorruptError: The checkpoint is damaged. It says so if the target may be partly written.
     """
-    place, permit = Place(source, "read", io, storage_options), Permit(allow, trust=trust)
+    permit = Permit(allow, trust=trust)
     target_dtype = None if dtype is None else cast.parse_target(dtype)
     globs = [skip] if isinstance(skip, str) else list(skip)
 
-    def fill(opened: Source) -> T:
+    def fill(opened: Source, meeting: Meeting) -> T:
+        wanted = may_reach(subtree, None, globs if rename is None else ())
+        if opened.ranks == meeting.size:
+            opened.narrow(wanted, meeting.rank)
+        else:
+            opened.narrow(wanted if group is None else _nowhere, None)
         if subtree is None and not globs:
             opened.check_length()
         with metering(progress, "restoring") as meter:
             options = Options(permit, dtype=target_dtype, meter=meter)
-            return restoring.restore(target, opened, options, subtree=subtree, skip=globs, rename=rename, strict=strict)
+            return restoring.restore(
+                target, opened, options, meeting, subtree=subtree, skip=globs, rename=rename, strict=strict
+            )
 
-    return place.read(None, fill, hold=True)
+    return _read(group, lambda: Place(source, "read", io, storage_options), None, fill, hold=True)
 
 
 def open(
@@ -231,15 +256,21 @@ def open(
 
 
 def verify(
-    source: Location, *, progress: Progress = None, io: IO = "auto", storage_options: StorageOptions = None
+    source: Location,
+    *,
+    progress: Progress = None,
+    io: IO = "auto",
+    storage_options: StorageOptions = None,
+    group: Any = None,
 ) -> None:
-    """Read every byte of a checkpoint, in little memory.
+    """Read every byte of a checkpoint, in little memory. With `group`, its ranks share the work.
 
     Raises:
         CorruptError: It lists all the damage.
     """
 
-    def survey(opened: Source) -> None:
+    def survey(opened: Source, meeting: Meeting) -> None:
+        opened.surveyed = slice(meeting.rank, None, meeting.size)
         with metering(progress, "verifying") as meter:
             damage = reads.find_damage(opened, meter)
         if damage:
@@ -248,4 +279,37 @@ def verify(
         if not opened.has_checksums:
             warn(f"{printable(opened.name)}: {opened.format} has no checksums, so only its structure was checked.")
 
-    Place(source, "read", io, storage_options).read(None, survey)
+    _read(group, lambda: Place(source, "read", io, storage_options), None, survey)
+
+
+def _read(
+    group: Any,
+    place: Callable[[], Place],
+    format: str | None,
+    use: Callable[[Source, Meeting], T],
+    *,
+    hold: bool = False,
+) -> T:
+    def use_together(opened: Source) -> T:
+        if meeting.size == 1:
+            return use(opened, meeting)
+        meeting.agree("a load's start", lambda: Message(opened.identity.encode()), _refuse_other_checkpoints)
+        try:
+            return use(opened, meeting)
+        except ReplacedError as error:  # one rank cannot start again alone
+            raise CorruptError(str(error)) from None
+
+    with Meeting(group_of(group)) as meeting:
+        return place().read(format, use_together, hold=hold)
+
+
+def _refuse_other_checkpoints(said: list[Message]) -> None:
+    if other := next((rank for rank, message in enumerate(said) if message != said[0]), None):
+        raise MismatchError(
+            f"rank 0 and rank {other} have opened different checkpoints. They were given different paths, do not "
+            "share a filesystem, or a save has just replaced it."
+        )
+
+
+def _nowhere(path: str) -> bool:
+    return False

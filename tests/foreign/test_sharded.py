@@ -208,3 +208,14 @@ def test_the_folder_is_listed_once_for_any_number_of_missing_shards(model, monke
     calls, listing = [], members.listing
     monkeypatch.setattr(members, "listing", lambda store: calls.append(store) or listing(store))
     assert len(tk.load(model / INDEX, only="*.[01].*")) == 2 and len(calls) == 1
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_restore_takes_a_lost_tensor_for_damage_unless_it_is_skipped(model, strict):
+    (model / SHARDS[1]).unlink()
+    target = {key: torch.zeros_like(tensor) for key, tensor in STATE.items()}
+    with pytest.raises(tk.CorruptError, match=r"'layer\.3\.weight' is lost with shard"):
+        tk.restore(target, model, skip="*.2.*", strict=strict)
+    assert not any(tensor.any() for tensor in target.values())
+    tk.restore(target, model, skip="*.[23].*", strict=strict)
+    assert_same(STATE["layer.5.weight"], target["layer.5.weight"])

@@ -65,7 +65,9 @@ def failing(number, crash):
 class Machine(RuleBasedStateMachine):
     """The model is a dict from each step on disk to its version and its loss."""
 
-    @initialize(last=st.none() | st.integers(1, 3), every=st.sampled_from([None, 4]), best=st.none() | st.integers(1, 2))
+    @initialize(
+        last=st.none() | st.integers(1, 3), every=st.sampled_from([None, 4]), best=st.none() | st.integers(1, 2)
+    )
     def start(self, last, every, best):
         self.root = Path(tempfile.mkdtemp()) / "run"
         self.policy = {"keep_last": last, "keep_every": every, "keep_best": best and ("loss", "min", best)}
@@ -146,7 +148,9 @@ class Machine(RuleBasedStateMachine):
                 assert version_of(self.run.load()) == self.model[max(self.model)][0]
 
 
-Machine.TestCase.settings = settings(max_examples=settings().max_examples // 8, stateful_step_count=16, phases=[Phase.generate])
+Machine.TestCase.settings = settings(
+    max_examples=settings().max_examples // 8, stateful_step_count=16, phases=[Phase.generate]
+)
 TestASeriesNeverLosesAStepThatItShouldKeep = Machine.TestCase
 
 

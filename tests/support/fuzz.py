@@ -206,7 +206,11 @@ def run(cases, seed, first=0, on_finding=None):
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         warnings.simplefilter("ignore")
         *plain, packed = seed_states()
-        files = [*map(dumps, plain), dumps(packed, compress=True), safetensors.numpy.save({"a": np.ones((2, 3)), "b": np.ones(1, "u1")})]
+        files = [
+            *map(dumps, plain),
+            dumps(packed, compress=True),
+            safetensors.numpy.save({"a": np.ones((2, 3)), "b": np.ones(1, "u1")}),
+        ]
         folder = pathlib.Path(scratch, "folder")
         tk.save({"a": np.arange(1100.0), "b": np.ones(2)}, folder, max_file_size=1)
         files.append((folder / "manifest.tensorkeep").read_bytes())

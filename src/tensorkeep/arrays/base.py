@@ -171,6 +171,14 @@ class Adapter(ABC):
     def target(self, value: Any) -> Array | None:
         """Describe a value that a restore should fill. None if it is not a plain, dense tensor."""
 
+    def scattered(self, value: Any) -> Array | None:
+        """Describe a tensor that several processes share, as a `Scattered`. None for any other value."""
+        return None
+
+    def empty_like(self, model: Any, shape: Shape, dtype: DType) -> Any:
+        """A tensor that is scattered as `model` is, for a restore to fill."""
+        raise NotImplementedError
+
     @abstractmethod
     def is_writable(self, tensor: Any) -> bool: ...
 

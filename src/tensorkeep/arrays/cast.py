@@ -69,7 +69,7 @@ def numbers(raw: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
     if dtype.name == "bfloat16":  # the upper half of a float32
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if dtype.name == "bool":
-        return (raw.view(np.uint8) != 0).view(np.uint8)
+        return np.minimum(raw.view(np.uint8), 1)
     found = dtypes.to_numpy(dtype)
     if found is not None and found.type.__module__ == "ml_dtypes":
         return np.asarray(raw.view(found), np.float32)

@@ -45,12 +45,17 @@ class JaxAdapter(ImmutableAdapter):
             raise UnstorableError("it has been deleted, or donated to a jitted function. Save what that returned")
         if not value.is_fully_addressable:
             raise UnstorableError('it spans several processes. Have each of them save with group="jax"')
-        if jax_shards.is_partial(value.sharding):
-            raise UnstorableError("it is unreduced, so each device has only a term of it. Reshard it first")
         return jax_shards.ShardedArray(*self.plain(value))
+
+    def scattered(self, value: Any) -> Array | None:
+        if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer) or value.is_deleted():
+            return None
+        return None if value.is_fully_addressable else jax_shards.scatter(*self.plain(value))
 
     def plain(self, array: Any) -> tuple[Tensor, Any]:
         """An array's node, and the array that has its stored values."""
+        if jax_shards.is_partial(array.sharding):
+            raise UnstorableError("it is unreduced, so each device has only a term of it. Reshard it first")
         prng = _implementation(array.dtype).name if _is_key(array.dtype) else ""
         array = jax.random.key_data(array) if prng else array
         # The platform alone, so that the bytes of a save do not depend on the mesh.

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tensorkeep import dtypes, strides
 from tensorkeep.arrays.base import Array, Region
+from tensorkeep.arrays.scattered import Held, Scattered
 from tensorkeep.format.manifest import Tensor
 from tensorkeep.memory import Bytes
 from tensorkeep.strides import Shape
@@ -27,6 +28,19 @@ def held_boxes(array: Any) -> dict[Region, Any]:
     if array.sharding.num_devices == 1 and array.is_fully_addressable:
         return {Region.whole(array.shape): array}
     return {_region(shard.index, array.shape): shard.data for shard in reversed(array.addressable_shards)}
+
+
+def scatter(node: Tensor, array: Any) -> Scattered:
+    """Describe an array that spans processes. JAX cuts each axis evenly."""
+    lengths = array.sharding.shard_shape(array.shape)
+    cuts = tuple((axis, array.shape[axis] // part) for axis, part in enumerate(lengths) if part < array.shape[axis])
+    held = []
+    for region, shard in sorted(held_boxes(array).items()):
+        cell = 0
+        for axis, count in cuts:
+            cell = cell * count + region.offsets[axis] // lengths[axis]
+        held.append(Held(cell, region, shard, ShardedArray(node, shard)))
+    return Scattered(node, dtypes.from_numpy(array.dtype), array.shape, cuts, held, None)
 
 
 def wanted_boxes(placement: Any, shape: Shape) -> list[Region]:
@@ -98,7 +112,10 @@ class ShardedArray(Array):
         first, data = self._staged
         out[:] = data[start - first : stop - first]
         if stop == first + len(data):
-            self._staged = None
+            self.let_go()
+
+    def let_go(self) -> None:
+        self._staged = None
 
     def _copy(self, start: int, out: Bytes) -> None:
         size = self.dtype.itemsize

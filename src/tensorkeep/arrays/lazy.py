@@ -107,4 +107,7 @@ class MadeArray(Array):
         self._made = self._made or self._lazy._made(self.who)[1]
         self._made.fill(start, out)
         if start + len(out) == self.nbytes:
-            self._made = None
+            self.let_go()
+
+    def let_go(self) -> None:
+        self._made = None

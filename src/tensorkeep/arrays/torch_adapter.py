@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tensorkeep import dtypes, memory, strides
-from tensorkeep.arrays import torch_kinds
+from tensorkeep.arrays import torch_kinds, torch_shards
 from tensorkeep.arrays.base import Adapter, Array, Block, HostArray, UnstorableError
 from tensorkeep.dtypes import DType
 from tensorkeep.format.forms import Form
@@ -121,6 +121,12 @@ class TorchAdapter(Adapter):
     def target(self, value: Any) -> Array | None:
         return self.describe(value) if torch_kinds.is_dense(value, subclasses=True) else None
 
+    def scattered(self, value: Any) -> Array | None:
+        return torch_shards.describe(value, self.describe) if torch_shards.is_dtensor(value) else None
+
+    def empty_like(self, model: Any, shape: Shape, dtype: DType) -> Any:
+        return torch_shards.empty_like(model, shape, _TO_TORCH[dtype])
+
     def is_writable(self, tensor: Any) -> bool:
         # What `copy_` does with any other depends on its scheme, its parts or its class.
         sparse = tensor.layout in (torch.sparse_coo, *torch_kinds.COMPRESSED)
@@ -144,6 +150,9 @@ class TorchAdapter(Adapter):
         def origin(tensor: torch.Tensor) -> tuple[int, int]:
             return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
 
+        sharded = list(filter(torch_shards.is_dtensor, aliases))
+        aliases = [*aliases, *map(torch_shards.local_of, sharded)]
+        devices = {origin(torch_shards.local_of(one))[0]: one.device_mesh.device_type for one in sharded}
         bare = {id(tensor): tensor for tensor in tensors if tensor.is_meta}
         wanted = set(map(origin, bare.values()))
         dense = (alias for alias in aliases if torch_kinds.is_dense(alias, subclasses=True))
@@ -152,6 +161,7 @@ class TorchAdapter(Adapter):
         old = [tensor.untyped_storage() for tensor in bare.values()]
         sizes = {storage._cdata: storage.nbytes() for storage in old}
         blocks = {key: self.empty(dtypes.BYTE, (size,)) for key, size in sizes.items()}
+        blocks.update({key: self.move(blocks[key], devices[key]) for key in sizes if devices.get(key, "cpu") != "cpu"})
         for tensor in bare.values():
             key, offset = origin(tensor)
             memory.prefer_huge_pages(blocks[key].data)
@@ -159,6 +169,8 @@ class TorchAdapter(Adapter):
             # The object stays the same one, so modules and optimizers that hold it see the new memory.
             # `torch.utils.swap_tensors` would refuse an RNN's weights, which have weak references.
             torch._C._swap_tensor_impl(tensor, real.requires_grad_(tensor.requires_grad))
+        for tensor in sharded:
+            torch_shards.follow_shard(tensor)
 
 
 def _storage(block: Block) -> torch.UntypedStorage:

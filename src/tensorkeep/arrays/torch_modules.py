@@ -55,6 +55,13 @@ def own_tensors(module: Any) -> Iterator[tuple[str, Any]]:
         yield locate(module, name)[0], tensor
 
 
+def broadcast_buffers(module: Any) -> Iterator[Any]:
+    """The buffers that DDP is about to overwrite with its first rank's, such as a batch norm's statistics."""
+    for child in module.modules():
+        if _is_a(child, "torch.nn.parallel", "DistributedDataParallel") and child.broadcast_buffers:
+            yield from (one for name, one in child.module.named_buffers() if name not in child.parameters_to_ignore)
+
+
 def has_wrappers(module: Any) -> bool:
     return any(_wrapped_child(child) for child in module.modules())
 

@@ -9,11 +9,12 @@ from collections import Counter
 
 from tensorkeep import dtypes, strides
 from tensorkeep.errors import FormatError, LimitError, quote
-from tensorkeep.format import limits, scalars
+from tensorkeep.format import grid, limits, scalars, tiling
 from tensorkeep.format.manifest import (
     Blob,
     Composite,
     Manifest,
+    Shards,
     Stored,
     Tensor,
     View,
@@ -29,6 +30,8 @@ def check(manifest: Manifest) -> None:
     """Raises one of our errors, or `CircularError`."""
     for stored in manifest.tensors:
         _check_stored(stored)
+    if manifest.ranks or any(stored.shards for stored in manifest.tensors):
+        _check_ranks(manifest)
     _check_nodes(manifest)
     check_work(manifest, schedule(manifest.nodes, [manifest.root]))
 
@@ -52,11 +55,33 @@ def _check_stored(stored: Stored) -> None:
         len(stored.strides) == len(stored.shape) and strides.is_compact(stored.shape, stored.strides, itemsize)
     ):
         raise malformed("strides reach outside their tensor")
-    if not stored.pieces or stored.pieces[0].start:
+    if stored.shards and not stored.pieces and stored.strides is None and stored.nbytes:
+        return
+    if stored.shards or not stored.pieces or stored.pieces[0].start:
         raise malformed("a tensor lacks its first piece")
     for before, piece in zip(stored.pieces, stored.pieces[1:], strict=False):
         if not before.start < piece.start < stored.nbytes or piece.start % PIECE_ALIGNMENT:
             raise malformed("the pieces of a tensor do not tile it")
+
+
+def _check_ranks(manifest: Manifest) -> None:
+    if not manifest.ranks or sum(manifest.ranks) != len(manifest.files or ()):
+        raise malformed("its files are not those of its ranks")
+    if any(max(row, default=0) >= len(manifest.ranks) for row in manifest.writers):
+        raise malformed("a shard was written by a rank that is missing")
+    sharded = [(stored.shape, stored.shards) for stored in manifest.tensors if stored.shards]
+    if len({shards.name for _, shards in sharded}) < len(sharded):
+        raise malformed("two tensors have the same shards")
+    for shape, shards in sharded:
+        if shards.writers >= len(manifest.writers) or _cells(shape, shards) != len(manifest.writers[shards.writers]):
+            raise malformed("the shards of a tensor do not tile it")
+
+
+def _cells(shape: strides.Shape, shards: Shards) -> int | None:
+    if shards.boxes is not None:
+        return len(shards.boxes) if not shards.cuts and tiling.tiles(shape, shards.boxes) else None
+    sound = len(shards.cuts) <= limits.RANK and all(axis < len(shape) and count for axis, count in shards.cuts)
+    return grid.cell_count(shards.cuts) if sound else None
 
 
 def _check_view(view: View, stored: Stored) -> None:

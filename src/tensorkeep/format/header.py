@@ -19,7 +19,7 @@ from tensorkeep.format.container import LENGTH_BYTES, METADATA, Entry
 from tensorkeep.memory import BLOCK, Bytes, round_up
 
 VERSION = 1
-FEATURES: frozenset[str] = frozenset({"compression"})  # what this release understands under `requires`
+FEATURES: frozenset[str] = frozenset({"compression", "ranks"})  # what this release understands under `requires`
 HASH = "xxh3-128"
 DIGEST_BYTES = 16
 PACKING_BYTES = 8  # a compressed chunk's two sizes
@@ -55,6 +55,7 @@ class Description(_Needs, omit_defaults=True):
     codec: str
     manifest_entry: str | None = None
     format_is_users: bool = False  # whether the caller's metadata has the key "format"
+    own_values: bool = False  # whether its manifest is only that of one rank's own values
 
 
 class Contents(NamedTuple):
@@ -64,6 +65,8 @@ class Contents(NamedTuple):
     manifest: bytes | None
     manifest_entry: str | None
     compressed: bool
+    distributed: bool = False
+    own_values: bool = False
 
 
 class Packing(NamedTuple):
@@ -99,10 +102,12 @@ def draft(
     entries: dict[str, Entry], contents: Contents, packed: Sequence[tuple[int, int]] | None = None, size: int = 0
 ) -> bytearray:
     """A header of at least `size`, with zeros for its checksums. `packed` has each chunk's stored and decoded size."""
-    metadata, manifest, manifest_entry, compressed = contents
+    metadata, manifest, manifest_entry, compressed, distributed, own_values = contents
     requires, name = (["compression"], codec.NAME) if compressed else ([], "none")
+    requires += ["ranks"] if distributed else []
+    writer, has_format = f"tensorkeep {__version__}", "format" in metadata
     description = Description(
-        VERSION, f"tensorkeep {__version__}", requires, HASH, CHUNK_BYTES, name, manifest_entry, "format" in metadata
+        VERSION, writer, requires, HASH, CHUNK_BYTES, name, manifest_entry, has_format, own_values
     )
     chunks = sum(chunk_count(entry.size, CHUNK_BYTES) for entry in entries.values()) if packed is None else len(packed)
     fields = {

@@ -16,6 +16,8 @@ from tensorkeep.strides import c_strides
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=limits.SIZE)]
 Stride: TypeAlias = Annotated[int, Meta(ge=-limits.SIZE, le=limits.SIZE)]
+Cuts: TypeAlias = tuple[tuple[Count, Count], ...]  # see `grid`
+Box: TypeAlias = tuple[tuple[Count, ...], tuple[Count, ...]]  # its offsets and its shape
 
 
 class _Row(Struct, array_like=True, gc=False):
@@ -30,6 +32,15 @@ class Piece(_Row):
     start: Count = 0
 
 
+class Shards(_Row):
+    """The cells of a tensor that ranks wrote: those of a grid, or else `boxes`."""
+
+    name: str  # which the names of its entries end in
+    writers: Count  # which row of the manifest's `writers` has the rank that wrote each cell
+    cuts: Cuts = ()
+    boxes: list[Box] | None = None
+
+
 class Stored(_Row):
     """Values in C order, and the strides that they had in memory if those were others."""
 
@@ -37,6 +48,7 @@ class Stored(_Row):
     shape: tuple[Count, ...]
     pieces: list[Piece]
     strides: tuple[Count, ...] | None = None
+    shards: Shards | None = None  # in place of pieces
 
     @property
     def nbytes(self) -> int:
@@ -129,6 +141,8 @@ class Manifest(Struct, omit_defaults=True):
     tensors: list[Stored]
     optimizers: list[Optimizer] = []
     files: list[DataFile] | None = None  # None in a single file, whose entries are its own
+    ranks: list[Count] = []  # in a distributed checkpoint: how many of the files, in their order, each rank wrote
+    writers: list[list[Count]] = []
 
     def view(self, tensor: Tensor) -> View:
         """Where a tensor's values lie within its stored tensor."""
@@ -141,6 +155,8 @@ SEQUENCES = frozenset({"list", "deque", "tuple", "namedtuple"})
 CONTAINERS = MAPPINGS | SEQUENCES
 # The kinds that dress up the one tensor that is their first argument, which keeps their path.
 DRESSED = frozenset({"attributes", "torch.subclass", "numpy.subclass", "numpy.matrix", "numpy.recarray"})
+# Stands for a value of which each rank has its own. Its argument is the key of that value in the ranks' files.
+PER_RANK = "per_rank"
 
 _decoder = msgspec.json.Decoder(Manifest)
 

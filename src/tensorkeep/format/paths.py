@@ -140,8 +140,16 @@ def tensor_names(nodes: Sequence[Node], visits: Sequence[Visit]) -> dict[str, in
     return {names.take(visit.path) if name is None else name: visit.node for name, visit in pairs}
 
 
-def reserved_name(role: str, name: str) -> str:
-    return f"{RESERVED}{role}/{name}"
+def reserved_name(role: str, name: str, compressed: bool = False) -> str:
+    return f"{RESERVED}{'zstd-' if compressed else ''}{role}/{name}"
+
+
+def shard_role(cell: int) -> str:
+    return f"shard-{cell}"
+
+
+def piece_role(role: str, start: int) -> str:
+    return f"{role}-piece-{start}"
 
 
 def entry_path(entry: str) -> str:

@@ -4,19 +4,26 @@ One rename is the commit, and all that it points to is durable before it. Nothin
 live writer, or a manifest that could still be the one on disk, needs it. No writer waits for another.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Protocol, TypeAlias
 
 from tensorkeep.errors import FormatError, TensorkeepError, quote
 from tensorkeep.format.manifest import DataFile, Manifest
+from tensorkeep.groups.base import Alone
+from tensorkeep.groups.meeting import Meeting
 from tensorkeep.native import folder, index, plan
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.native.plan import FilePlan
-from tensorkeep.stores.base import Store, Writer
+from tensorkeep.stores.base import Draft, Store, Writer
 from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.snapshot import Staging
+from tensorkeep.tree.encode import Encoded
 
-Job: TypeAlias = Callable[[Meter], None]
+Job: TypeAlias = Callable[[Meter], object]
+# Commits a folder, which may be a series' step, and returns the names of the data files that this process wrote.
+Saver: TypeAlias = Callable[[Store, Meter, bool], list[str]]
 
 
 class Writable(Protocol):
@@ -42,48 +49,88 @@ def write_file(store: Store, name: str, file: Writable, meter: Meter) -> None:
         draft.close()
 
 
-class FolderSave:
-    """Planned in full when it is made, so that a state past a limit is refused before any write."""
+class FolderState(ABC):
+    """A state on its way into a folder, from one process or from many. Write it within `with meeting:`."""
 
-    def __init__(self, manifest: Manifest, files: Sequence[FilePlan], metadata: dict[str, str], compress: bool) -> None:
-        self._manifest = manifest
-        self._files = files
-        self._metadata = metadata
-        self._compress = compress
-        self._manifest_plan = self._manifest_file("0" * 16)
-        self.names: list[str] = []  # of the data files, once they are begun
+    meeting: Meeting
 
-    def write(self, store: Store, meter: Meter, *, is_step: bool = False) -> None:
-        """The folder of a series' step is ours by its name, whatever has been put into it."""
-        with store.ensure():
-            if not is_step:
-                _refuse_other_contents(store)
-            self._write(store, meter)
-        _sweep(store, None)
+    @property
+    @abstractmethod
+    def encoded(self) -> Encoded:
+        """What this process has to write."""
 
-    def _write(self, store: Store, meter: Meter) -> None:
-        meter.expect(sum(file.work(store.ordered) for file in (self._manifest_plan, *self._files)))
-        # The manifest's draft comes first: while it is held, this save's data files are not litter.
-        draft = store.draft(MANIFEST)
+    @property
+    @abstractmethod
+    def manifest(self) -> Manifest:
+        """The whole tree, which only rank 0 has."""
+
+    @abstractmethod
+    def snapshot(self, staging: Staging) -> None:
+        """Go on with a copy, and with a meeting that another thread may use."""
+
+    @abstractmethod
+    def saver(self, files: Sequence[FilePlan], metadata: dict[str, str], compress: bool) -> Saver:
+        """`files` hold `encoded`."""
+
+
+class WholeState(FolderState):
+    def __init__(self, encoded: Encoded) -> None:
+        self.meeting = Meeting(Alone())
+        self._encoded = encoded
+
+    @property
+    def encoded(self) -> Encoded:
+        return self._encoded
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._encoded.manifest
+
+    def snapshot(self, staging: Staging) -> None:
+        self._encoded = plan.snapshot(self._encoded, staging)
+
+    def saver(self, files: Sequence[FilePlan], metadata: dict[str, str], compress: bool) -> Saver:
+        def manifest_file(token: str) -> FilePlan:
+            self.manifest.files = [
+                DataFile(folder.data_name(token, number), file.size, file.checksum or "0" * 32)
+                for number, file in enumerate(files)
+            ]
+            return plan.file_of([], compress, metadata, self.manifest)
+
+        def write(store: Store, meter: Meter, is_step: bool) -> list[str]:
+            names: list[str] = []
+            meter.expect(sum(file.work(store.ordered) for file in (planned, *files)))
+            with folder_draft(store, names, is_step=is_step) as draft:
+                for number, file in enumerate(files):
+                    names.append(folder.data_name(draft.token, number))
+                    file.put(store, names[-1], MANIFEST, meter)
+                store.sync()
+                manifest = manifest_file(draft.token)
+                manifest.write(draft.open(manifest.size), meter)
+                draft.commit()
+            return names
+
+        planned = manifest_file("0" * 16)  # so that a state past a limit is refused before any write
+        return write
+
+
+@contextmanager
+def folder_draft(store: Store, names: list[str], *, is_step: bool) -> Iterator[Draft]:
+    """The draft of a folder's manifest. Unless it is committed, the data files that are then in `names` go with it.
+
+    The folder of a series' step is ours by its name, whatever has been put into it.
+    """
+    with store.ensure():
+        if not is_step:
+            _refuse_other_contents(store)
+        draft = store.draft(MANIFEST)  # it comes first: while it is held, this save's data files are not litter
         try:
             draft.begin()
             _sweep(store, draft.token)  # killed saves may have taken the room that this one needs
-            for number, file in enumerate(self._files):
-                self.names.append(folder.data_name(draft.token, number))
-                file.put(store, self.names[-1], MANIFEST, meter)
-            store.sync()
-            manifest = self._manifest_file(draft.token)
-            manifest.write(draft.open(manifest.size), meter)
-            draft.commit()
+            yield draft
         finally:
-            draft.close(self.names)
-
-    def _manifest_file(self, token: str) -> FilePlan:
-        self._manifest.files = [
-            DataFile(folder.data_name(token, number), file.size, file.checksum or "0" * 32)
-            for number, file in enumerate(self._files)
-        ]
-        return plan.file_of([], self._compress, self._metadata, self._manifest)
+            draft.close(names)
+    _sweep(store, None)
 
 
 def _refuse_other_contents(store: Store) -> None:

@@ -7,8 +7,10 @@ import numpy as np
 from tensorkeep.errors import CorruptError, FormatError, quote
 from tensorkeep.format import container, header, limits, paths, strangers
 from tensorkeep.format import manifest as manifests
+from tensorkeep.format.check import check
 from tensorkeep.format.header import Header
 from tensorkeep.format.manifest import DataFile, Manifest, malformed
+from tensorkeep.format.schedule import CircularError
 from tensorkeep.native import folder
 from tensorkeep.stores.base import Reader, Store
 from tensorkeep.transfer import gather, reads
@@ -58,7 +60,7 @@ def read_manifest(reader: Reader, found: Header) -> Manifest:
     name = found.description.manifest_entry
     if name is None:
         if found.manifest is None:
-            raise FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")
+            raise _only_data_file()
         return manifests.decode(found.manifest)
     extent = extent_of(reader, found, name)
     if extent.offset != found.size or extent.bounds:
@@ -70,21 +72,40 @@ def read_manifest(reader: Reader, found: Header) -> Manifest:
     return manifests.decode(text.data)
 
 
+def read_checked_manifest(reader: Reader, found: Header, count: int | None = None) -> Manifest:
+    """`count` is for a rank's own manifest: the number of that rank's files."""
+    manifest = read_manifest(reader, found)
+    if count is None and found.description.own_values:
+        raise _only_data_file()
+    try:
+        check(manifest)
+    except CircularError:
+        raise malformed("a value is among its own arguments") from None
+    check_names(manifest.files or [])
+    pieces = [(piece.file, piece.entry) for tensor in manifest.tensors for piece in tensor.pieces]
+    count = count or (1 if manifest.files is None else len(manifest.files))
+    # Two tensors in one entry would let a small file claim any amount of memory.
+    if len({*pieces} - {(0, found.description.manifest_entry)}) < len(pieces) or any(n >= count for n, _ in pieces):
+        raise malformed("its pieces share an entry, or lie in no file")
+    return manifest
+
+
 def header_of(store: Store, name: str) -> Header:
     with closing(store.open(name)) as reader:
         return read_header(Prefix(reader))
 
 
-def data_files(store: Store) -> list[DataFile]:
-    """Those that a folder's manifest names now."""
+def data_files(store: Store, rank: int | None = None) -> list[DataFile]:
+    """Those that a folder's manifest names now: all, or one rank's."""
     try:
         reader = store.open(folder.MANIFEST)
     except FileNotFoundError:
         return []
     with closing(reader):
-        files = read_manifest(reader, read_header(Prefix(reader))).files or []
+        manifest = read_manifest(reader, read_header(Prefix(reader)))
+    files, counts = manifest.files or [], manifest.ranks
     check_names(files)
-    return files
+    return files if rank is None or not (counts or rank) else files[sum(counts[:rank]) : sum(counts[: rank + 1])]
 
 
 def check_names(files: list[DataFile]) -> None:
@@ -100,3 +121,7 @@ def is_sound(store: Store, name: str, checksum: str) -> bool:
         extents = [extent_of(reader, found, entry) for entry in found.entries]
         whole = found.checksum == checksum and reader.size == found.size + found.data_size
         return whole and not reads.survey((one for each in extents for one in reads.cut(each, 0, each.size)), Meter())
+
+
+def _only_data_file() -> FormatError:
+    return FormatError("this is one data file of a checkpoint folder. Give the path of the folder.")

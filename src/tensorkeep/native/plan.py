@@ -130,7 +130,12 @@ def whole(item: Item, stored: Stored, compress: bool) -> Planned:
 
 
 def file_of(
-    planned: list[Planned], compress: bool, metadata: dict[str, str] | None = None, manifest: Manifest | None = None
+    planned: list[Planned],
+    compress: bool,
+    metadata: dict[str, str] | None = None,
+    manifest: Manifest | None = None,
+    *,
+    own_values: bool = False,
 ) -> FilePlan:
     # With no holes allowed, this order aligns each entry as well as its own length is aligned.
     planned = sorted(planned, key=lambda entry: -min(BLOCK, entry.run.size & -entry.run.size or BLOCK))
@@ -142,11 +147,12 @@ def file_of(
             0, Planned(_MANIFEST_ENTRY, "U8", (content.nbytes,), Run("manifest", content, 0, content.nbytes))
         )
         text, manifest_entry = None, _MANIFEST_ENTRY
-    return FilePlan(planned, header.Contents(metadata or {}, text, manifest_entry, compress))
+    distributed = bool(manifest and manifest.ranks)
+    return FilePlan(planned, header.Contents(metadata or {}, text, manifest_entry, compress, distributed, own_values))
 
 
 def _raw(role: str, run: Run) -> Planned:
-    return Planned(paths.reserved_name(f"zstd-{role}" if run.planes else role, run.path), "U8", (run.size,), run)
+    return Planned(paths.reserved_name(role, run.path, bool(run.planes)), "U8", (run.size,), run)
 
 
 def _pieces(item: Item, stored: Stored, limit: int, compress: bool) -> Iterator[Planned]:
@@ -157,7 +163,7 @@ def _pieces(item: Item, stored: Stored, limit: int, compress: bool) -> Iterator[
         return
 
     def piece(start: int, size: int) -> Planned:
-        return _raw(f"{item.role}-piece-{start}", entry.run._replace(start=start, size=size))
+        return _raw(paths.piece_role(item.role, start), entry.run._replace(start=start, size=size))
 
     room = limit - _file_size(_header_cost(piece(total, limit)), 0)
     size = max(room - room % PIECE_ALIGNMENT, PIECE_ALIGNMENT)

@@ -1,24 +1,24 @@
 """Opens a checkpoint of ours as a source. Each index is believed only after its checksum has passed."""
 
 import errno
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import cached_property
+from typing import Any
+
+import msgspec
 
 from tensorkeep import dtypes
-from tensorkeep.errors import CorruptError, FormatError, quote, tensor_at
+from tensorkeep.errors import CorruptError, FormatError, tensor_at
 from tensorkeep.format import container, paths
-from tensorkeep.format.check import check
-from tensorkeep.format.header import Header
-from tensorkeep.format.manifest import DataFile, Manifest, Piece, Stored, malformed
-from tensorkeep.format.schedule import CircularError
-from tensorkeep.native import folder, index
+from tensorkeep.format.manifest import PER_RANK, Composite, Manifest, Stored, malformed
+from tensorkeep.native import folder, index, ranked
+from tensorkeep.native.data_files import DataFiles
 from tensorkeep.native.folder import MANIFEST
-from tensorkeep.stores.base import Reader, Store
-from tensorkeep.stores.reopening import MOST_HELD_OPEN, Reopening
-from tensorkeep.transfer import reads, workers
+from tensorkeep.stores.base import Store
+from tensorkeep.stores.reopening import MOST_HELD_OPEN
 from tensorkeep.transfer.prefix import Prefix
-from tensorkeep.transfer.source import Extent, ReplacedError, Source
+from tensorkeep.transfer.source import Extent, OwnValues, ReplacedError, Source
 
 
 class NativeSource(Source):
@@ -29,26 +29,44 @@ class NativeSource(Source):
         """`store` gives the folder that the file lies in, should it turn out to be a folder's manifest."""
         self._header = index.read_header(prefix)
         super().__init__(name, prefix.reader, self._header.size + self._header.data_size)
-        self.metadata = self._header.metadata
-        self.manifest = index.read_manifest(prefix.reader, self._header)
-        _check(self.manifest, self._header.description.manifest_entry)
-        self._lock = threading.Lock()
-        self._readers: dict[int, Reader | None] = {}
-        self._headers: dict[int, Header | CorruptError] = {}
-        if self.manifest.files:
-            self._store = store()
-            self._open_data_files(self.manifest.files)
+        self.metadata, self.identity = self._header.metadata, self._header.checksum
+        self._common = common = index.read_checked_manifest(prefix.reader, self._header)
+        self.ranks = len(common.ranks) or 1
+        self._files = None
+        if common.files:
+            self._files = DataFiles(store(), common.files, self.identity)
+            if not common.ranks or len(common.files) <= MOST_HELD_OPEN:  # of very many, a rank needs only a few
+                self._files.hold()
+        self._ranks = ranked.Ranks(common, self._files) if self._files and common.ranks else None
+
+    @cached_property
+    def manifest(self) -> Manifest:  # type: ignore[override]
+        return self._with_own_values(lambda path: True, None, _raise)
+
+    def narrow(self, wanted: Callable[[str], bool], rank: int | None) -> None:
+        self.manifest = self._with_own_values(wanted, rank, _raise)
+
+    def all_extents(self) -> Iterator[Extent | CorruptError]:
+        damage: list[CorruptError] = []
+        if "manifest" not in vars(self):
+            self.manifest = self._with_own_values(lambda path: True, None, damage.append)
+        yield from damage
+        yield from super().all_extents()
 
     def extents(self, stored: int) -> list[Extent]:
         tensor = self.manifest.tensors[stored]
+        if tensor.shards:
+            if not self._ranks:
+                raise malformed("it has shards, and no files")
+            return [self._ranks.joined(tensor)]
         ends = [*(piece.start for piece in tensor.pieces[1:]), tensor.nbytes]
         found = []
         for piece, end in zip(tensor.pieces, ends, strict=True):
-            if self.manifest.files is None:
+            if self._files is None:
                 name, reader, held = "", self.reader, self._header
             else:
-                name = self.manifest.files[piece.file].name
-                reader, held = self._data_file(piece)
+                name = self._files.name(piece.file)
+                reader, held = self._files.get(piece.file, paths.entry_path(piece.entry))
             extent = index.extent_of(reader, held, piece.entry)
             if extent.size != end - piece.start or not _reads_alike(tensor, piece.entry, held.entries[piece.entry]):
                 raise malformed(f"{tensor_at(extent.path)} and its entry differ")
@@ -58,68 +76,49 @@ class NativeSource(Source):
 
     def close(self) -> None:
         super().close()
-        for reader in filter(None, self._readers.values()):
-            reader.close()
+        if self._files:
+            self._files.close()
 
-    def _open_data_files(self, files: list[DataFile]) -> None:
-        def hold(number: int) -> None:
+    def _with_own_values(
+        self, wanted: Callable[[str], bool], rank: int | None, on_damage: Callable[[CorruptError], Any]
+    ) -> Manifest:
+        common = self._common
+        marks = {at: n for at, n in enumerate(common.nodes if self._ranks else ()) if getattr(n, "kind", 0) == PER_RANK}
+        self.own_values = OwnValues(len(common.nodes), {*marks}, set())
+        visits = paths.walk(common.nodes, common.root, repeat=True) if marks else ()
+        chosen = {visit.node: visit.path for visit in visits if visit.node in marks and wanted(visit.path)}
+        if not chosen or not self._ranks:
+            return common
+        manifest = msgspec.structs.replace(
+            common, nodes=[*common.nodes], tensors=[*common.tensors], optimizers=[*common.optimizers]
+        )
+        values = []
+        for number in range(self.ranks) if rank is None else [rank]:
             try:
-                self._readers[number] = opened.enter_context(closing(self._store.open(files[number].name)))
-            except FileNotFoundError:
-                self._refuse_if_replaced()
-                self._readers[number] = None
+                values.append(self._ranks.graft(manifest, number, next(iter(chosen.values()))))
+            except ReplacedError:
+                raise
+            except CorruptError as damage:
+                on_damage(damage)
+        manifest.nodes.append(None)
+        nothing, moves = len(manifest.nodes) - 1, {}
+        for at in chosen:
+            keys = [common.nodes[arg] for arg in getattr(marks[at], "args", ())]
+            if len(keys) != 1 or type(keys[0]) is not str:
+                raise malformed("a rank's own value has no key")
+            found = tuple(own.get(keys[0], nothing) for own in values)
+            if rank is None:
+                manifest.nodes[at] = Composite("list", items=found)
+            else:
+                (moves[at],) = found
+        ranked.redirect(manifest, moves)
+        self.own_values.marked.update(moves.values())
+        self.own_values.vacant.update([nothing] if moves else [])
+        return manifest
 
-        count = min(len(files), MOST_HELD_OPEN)
-        threads = min(count, reads.DISTANT_THREADS) if self._store.distant else 1
-        with ExitStack() as opened:
-            workers.run(range(count), hold, lambda _: None, threads=threads, ahead=count)
-            opened.pop_all()
 
-    def _data_file(self, piece: Piece) -> tuple[Reader, Header]:
-        assert self.manifest.files
-        number, file = piece.file, self.manifest.files[piece.file]
-        with self._lock:
-            if number not in self._headers:
-                try:
-                    self._headers[number] = self._check_data_file(number, file)
-                except ReplacedError:
-                    raise
-                except CorruptError as error:
-                    self._headers[number] = error
-        found, reader = self._headers[number], self._readers.get(number)
-        if isinstance(found, CorruptError) or reader is None:
-            raise CorruptError(
-                f"{tensor_at(paths.entry_path(piece.entry))} is lost with data file {quote(file.name)}: {found}"
-            )
-        return reader, found
-
-    def _check_data_file(self, number: int, file: DataFile) -> Header:
-        if number not in self._readers:
-            self._readers[number] = Reopening(lambda: self._open_late(file.name))
-        reader = self._readers[number]
-        if reader is None:
-            raise _missing()
-        found = index.read_header(Prefix(reader))
-        if found.checksum != file.checksum:
-            raise CorruptError("it belongs to another checkpoint. Copy the whole folder again.")
-        if found.size + found.data_size != file.size or (reader.size or 0) > file.size:
-            raise CorruptError("its length is not the one recorded. Copy the whole folder again.")
-        return found
-
-    def _open_late(self, name: str) -> Reader:
-        try:
-            return self._store.open(name)
-        except FileNotFoundError:
-            self._refuse_if_replaced()
-            raise _missing() from None
-
-    def _refuse_if_replaced(self) -> None:
-        try:
-            replaced = index.header_of(self._store, MANIFEST).checksum != self._header.checksum
-        except (FileNotFoundError, CorruptError):
-            return
-        if replaced:
-            raise ReplacedError("a newer save replaced this checkpoint while it was being read. Open it again.")
+def _raise(error: CorruptError) -> None:
+    raise error
 
 
 def is_ours(store: Store) -> bool:
@@ -156,24 +155,7 @@ def _no_manifest(name: str, store: Store) -> Exception:
     return FormatError(f"this is {kind}, not a checkpoint: it has no {MANIFEST}. Give the path of a checkpoint.")
 
 
-def _missing() -> CorruptError:
-    return CorruptError("it is missing. Copy the whole folder again.")
-
-
 def _reads_alike(tensor: Stored, name: str, entry: container.Entry) -> bool:
     """Whether a stock reader, which sees the entry alone, gets the same tensor as we do."""
     expected = container.entry_type(dtypes.lookup(tensor.dtype), tensor.shape)
     return name.startswith(paths.RESERVED) or expected == (entry.dtype, entry.shape)
-
-
-def _check(manifest: Manifest, own_entry: str | None) -> None:
-    try:
-        check(manifest)
-    except CircularError:
-        raise malformed("a value is among its own arguments") from None
-    index.check_names(manifest.files or [])
-    pieces = [(piece.file, piece.entry) for tensor in manifest.tensors for piece in tensor.pieces]
-    count = 1 if manifest.files is None else len(manifest.files)
-    # Two tensors in one entry would let a small file claim any amount of memory.
-    if len({*pieces} - {(0, own_entry)}) < len(pieces) or any(file >= count for file, _ in pieces):
-        raise malformed("its pieces share an entry, or lie in no file")

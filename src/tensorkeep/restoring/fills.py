@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from tensorkeep import dtypes, memory, strides
+from tensorkeep import arrays, dtypes, memory, strides
 from tensorkeep.arrays import torch_modules
 from tensorkeep.arrays.base import Adapter, Array, HostArray
+from tensorkeep.arrays.scattered import Scattered
 from tensorkeep.dtypes import DType
 from tensorkeep.errors import MismatchError, place
 from tensorkeep.format import paths
@@ -48,6 +50,15 @@ class Fills:
     def add(self, fill: Fill) -> None:
         self._source.extents(fill.node.stored)  # so that a file that is cut short changes nothing
         self._fills.append(fill)
+
+    def add_boxes(self, path: str, target: Any, shared: Scattered, node: Tensor, cast: DType | None) -> None:
+        """Each box that this rank holds gets its part of the saved tensor, and no other part is read."""
+        whole = self._source.manifest.view(node)
+        for _, region, tensor, array in shared.held:
+            view = region.of(whole) if array.nbytes else View(whole.dtype, array.shape, array.strides)
+            part = msgspec.structs.replace(node, view=view)
+            self.add(Fill(path, tensor, arrays.adapter(array.node.framework), array, part, cast))
+        self._aliases.append(target)
 
     def remake(self, remake: Remake) -> None:
         self._source.extents(remake.node.stored)
@@ -123,9 +134,9 @@ class Fills:
     def _saved_alike(self, fills: list[Fill]) -> bool:
         """Whether they overlap in the checkpoint just as they do in the target."""
         first = fills[0]
-        if len(fills) == 1 and not strides.may_overlap_itself(
-            first.array.shape, first.array.strides, first.array.dtype.itemsize
-        ):
+        if all(
+            _source_and_target(fill) == _source_and_target(first) for fill in fills[1:]
+        ) and not strides.may_overlap_itself(first.array.shape, first.array.strides, first.array.dtype.itemsize):
             return True
         manifest = self._source.manifest
         views = [manifest.view(fill.node) for fill in fills]
@@ -154,6 +165,10 @@ class Fills:
             laid.elements()[...] = values
             written.append((laid, _host(array, values.strides, memory.address(values), values).digest()))
         return all(laid.digest() == digest for laid, digest in written)
+
+
+def _source_and_target(fill: Fill) -> object:
+    return fill.node.stored, fill.node.view, fill.cast, fill.array.geometry
 
 
 def _host(like: Array, steps: strides.Shape, address: int, owner: object) -> HostArray:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from tensorkeep import dtypes
 from tensorkeep.arrays import jax_trees, torch_modules
 from tensorkeep.arrays.base import Adapter, Array, UnstorableError
+from tensorkeep.arrays.scattered import Boxes, Scattered
 from tensorkeep.errors import place
 from tensorkeep.format import paths
 from tensorkeep.format.manifest import CONTAINERS, Tensor
+from tensorkeep.per_rank import PerRank
 from tensorkeep.restoring import targets
 from tensorkeep.restoring.fills import Fill
 from tensorkeep.restoring.plan import Cell, Mode, Plan, assemble, put, put_items
@@ -57,14 +59,21 @@ class Matcher:
         self._remaker = Remaker(plan)
         self._pytrees = 0  # how many lie between the root and what is being matched
 
-    def match(self, target: Any, node: int | None, path: str | None, mode: Mode) -> Call[Cell]:
+    def match(self, target: Any, node: int | None, path: str | None, mode: Mode, *, own: bool = False) -> Call[Cell]:
+        if type(target) is PerRank:
+            inner = yield self.match(target.value, node, path, mode, own=True)
+            self.plan.steps.append(lambda: setattr(target, "value", inner.value))
+            return Cell(target)
         is_stateful, is_sequence = stateful.is_stateful(target), targets.is_sequence(target)
         is_pytree = not is_stateful and jax_trees.is_pytree(target)
         is_container = is_stateful or is_pytree or is_sequence or targets.mapping_of(target) is not None
         cell = Cell(target)
         skipped = self.plan.skips(path, container=is_container)
-        if skipped or node is None or node == self.plan.selection.omitted:
+        if skipped or node is None or self._is_gap(node):
             yield self._absent(target, path, quiet=skipped)
+            return cell
+        if problem := self.plan.other_world(node, wants_own=own or stateful.is_per_rank(target)):
+            self.report.differ(path, problem)
             return cell
         in_place = jax_trees.is_mutable(target) if is_pytree else is_container and not isinstance(target, tuple)
         if in_place or targets.is_unusual(target):
@@ -133,14 +142,21 @@ class Matcher:
             leaves = (leaf for leaf in self.plan.selection.leaves(node, path) if not self.plan.skips_leaf(leaf, path))
             if self._pytrees:  # a module with no state, which `nnx.state` leaves out
                 leaves = (leaf for leaf in leaves if self.saved.mapping(leaf.node) != {})
-            self.report.unexpected += [leaf.path for leaf in leaves if leaf.node != self.plan.selection.omitted]
+            for leaf in (leaf for leaf in leaves if not self._is_gap(leaf.node)):
+                self.report.unexpected.append(leaf.path)
+                self.report.own.update([leaf.path] if self.plan.is_own(leaf.node) else [])
+
+    def _is_gap(self, node: int) -> bool:
+        return node == self.plan.selection.omitted or node in self.plan.source.own_values.vacant
 
     def _differ(self, target: Any, node: int, path: str | None, hint: str = "") -> None:
+        self.saved.check_present(node)
         saved, live = self.saved.describe(node), targets.describe(target)
         self.report.differ(path, f"is {saved} in the checkpoint, and {live} in the target{hint}")
 
     def _absent(self, target: Any, path: str | None, *, quiet: bool) -> Call[None]:
         """Walk a part that gets no values: to report it as missing unless `quiet`, and to note its tensors."""
+        target = target.value if type(target) is PerRank else target
         identity = id(target)
         if identity in self._ancestors:
             return
@@ -289,6 +305,9 @@ class Matcher:
         elif found and saved:
             self._note(target, node, path)
             self._tensor(cell, *found, node, saved, path, mode)
+        elif not found and (shared := targets.shared(target)):
+            self._note(target, node, path)
+            self._shared(cell, shared, node, path, mode)
         elif mode is Mode.INNER or not (targets.is_array(target) or targets.generator_kind(target)):
             self._replace(cell, node, path, mode)
         elif not saved and self.saved.kind(node) in (None, *CONTAINERS):
@@ -302,16 +321,35 @@ class Matcher:
     def _has_tensors(self, node: int) -> bool:
         return any(type(self.plan.nodes[visit.node]) is Tensor for visit in paths.walk(self.plan.nodes, node))
 
+    def _shared(self, cell: Cell, shared: Scattered | str, node: int, path: str | None, mode: Mode) -> None:
+        saved = self.saved.tensor(node)
+        if isinstance(shared, str):
+            self.report.differ(path, f"cannot be restored: {shared}")
+        elif saved is None or not self._fits(saved, shared):
+            self._differ(cell.value, node, path, self._cast_hint(saved, shared) if saved else "")
+        else:
+            cast = self.plan.cast_for(dtypes.lookup(self.saved.view(saved).dtype), shared.dtype)
+            if mode is Mode.INNER and type(cell.value) is not Boxes and shared.node.device != "meta":
+                cell.value, shared = targets.fresh_like(cell.value, shared.shape, shared.dtype)
+            self.plan.fills.add_boxes(path or "", cell.value, shared, saved, cast)
+
+    def _fits(self, saved: Tensor, array: Array) -> bool:
+        view = self.saved.view(saved)
+        dtype = dtypes.lookup(view.dtype)
+        return view.shape == array.shape and (self.plan.cast_for(dtype, array.dtype) or dtype) == array.dtype
+
+    def _cast_hint(self, saved: Tensor, array: Array) -> str:
+        view = self.saved.view(saved)
+        castable = view.shape == array.shape and dtypes.lookup(view.dtype).is_wide_float and array.dtype.is_wide_float
+        return f" (dtype={array.dtype.name!r} would cast it)" if castable else ""
+
     def _tensor(
         self, cell: Cell, adapter: Adapter, array: Array, node: int, saved: Tensor, path: str | None, mode: Mode
     ) -> None:
-        view = self.saved.view(saved)
-        dtype, device = dtypes.lookup(view.dtype), array.node.device
-        cast = self.plan.cast_for(dtype, array.dtype)
-        fits = view.shape == array.shape and (cast or dtype) == array.dtype
+        cast = self.plan.cast_for(dtypes.lookup(self.saved.view(saved).dtype), array.dtype)
+        fits, device = self._fits(saved, array), array.node.device
         if not fits and not (mode is Mode.INNER and not array.nbytes):  # an empty one has not been made yet
-            castable = view.shape == array.shape and dtype.is_wide_float and array.dtype.is_wide_float
-            self._differ(cell.value, node, path, f" (dtype={array.dtype.name!r} would cast it)" if castable else "")
+            self._differ(cell.value, node, path, self._cast_hint(saved, array))
         elif fits and adapter.is_writable(cell.value) and (mode is not Mode.INNER or device == "meta"):
             self.plan.fills.add(Fill(path or "", cell.value, adapter, array, saved, cast))
         else:

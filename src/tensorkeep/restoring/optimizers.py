@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorkeep import arrays, dtypes
 from tensorkeep.arrays import torch_modules
+from tensorkeep.arrays.scattered import Scattered
 from tensorkeep.format import paths
 from tensorkeep.restoring import pairing, targets
 from tensorkeep.restoring.fills import Fill
@@ -128,6 +129,11 @@ class _OptimizerMatch:
         cast = self.plan.cast_for(dtype, dtypes.parse(live.parameter.dtype)) if view.shape else None
         if found and (found[1].shape, found[1].dtype) == (view.shape, cast or dtype) and not cell.value.is_meta:
             self.plan.fills.add(Fill(path, cell.value, *found, tensor, cast))
+        elif view.shape and isinstance(targets.shared(live.parameter), Scattered):
+            shared = targets.shared(cell.value)
+            if not isinstance(shared, Scattered) or (shared.shape, shared.dtype) != (view.shape, cast or dtype):
+                cell.value, shared = targets.fresh_like(live.parameter, view.shape, cast or dtype)
+            self.plan.fills.add_boxes(path, cell.value, shared, tensor, cast)
         else:
             self.plan.take(cell, node, path, want=Want(arrays.adapter("torch"), cast))
 

@@ -54,7 +54,7 @@ def pair(matcher: Matcher, pending: PendingOptimizer, saved_groups: list[dict[st
     left = [one for one in saved if one.id not in taken]
     rest = _pair_without_paths(matcher, pending, unpaired, left)
     if rest is None:
-        _report(matcher, paths.join(pending.path, "state"), unpaired, left)
+        _report(matcher, pending.node, paths.join(pending.path, "state"), unpaired, left)
     return pairs + (rest or [])
 
 
@@ -136,15 +136,17 @@ def _zip_by(
     return pairs
 
 
-def _report(matcher: Matcher, state_path: str, live: list[Live], saved: list[Saved]) -> None:
+def _report(matcher: Matcher, node: int, state_path: str, live: list[Live], saved: list[Saved]) -> None:
     plan, tree = matcher.plan, matcher.saved
     for one in live:
         if not any(map(plan.skips_under, [state_path, *one.paths])):
             plan.report.differ(state_path, f"has no slot in the checkpoint for {one}")
-    owners = {tree.identity(node): path for path, node in tree.tensors_by_path.items()} if saved else {}
+    owners = {tree.identity(at): path for path, at in tree.tensors_by_path.items()} if saved else {}
     for found in saved:
         path, owner = paths.join(state_path, str(found.id)), owners.get(found.identity)
         dropped = plan.renamed and found.identity and owner is None
         if not (dropped or plan.skips_under(path) or (owner and plan.skips_under(owner))):
             of = f"the parameter {place(owner)}" if owner else "a parameter"
-            plan.report.differ(path, f"belongs to {of} that the target's optimizer lacks")
+            plan.report.unclaimed[path] = f"belongs to {of} that the target's optimizer lacks"
+            if not found.identity or plan.is_own(node):
+                plan.report.own.add(path)

@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep.dtypes import DType
 from tensorkeep.errors import quote
 from tensorkeep.format import paths
-from tensorkeep.format.manifest import CONTAINERS, Composite
+from tensorkeep.format.manifest import CONTAINERS, PER_RANK, Composite
 from tensorkeep.restoring import targets
 from tensorkeep.restoring.fills import Fills
 from tensorkeep.restoring.report import Report
@@ -74,8 +74,11 @@ class _Wanted:
 
 
 class Plan:
-    def __init__(self, source: Source, selection: Selection, options: Options, skip: Globs, *, renamed: bool) -> None:
+    def __init__(
+        self, source: Source, selection: Selection, options: Options, skip: Globs, *, renamed: bool, ranks: int
+    ) -> None:
         self.source = source
+        self.ranks = ranks  # how many are restoring
         self.selection = selection
         self.nodes = selection.nodes
         self.options = options
@@ -115,6 +118,18 @@ class Plan:
             return False
         leaves = self.selection.leaves(node, path)
         return any(leaf.node == self.selection.omitted or self.skips_leaf(leaf, path) for leaf in leaves)
+
+    def is_own(self, node: int) -> bool:
+        """Whether a node is, or lies within, what one rank saved for itself."""
+        return self.source.own_values.first <= self.selection.origins.get(node, node) < len(self.source.manifest.nodes)
+
+    def other_world(self, node: int, *, wants_own: bool) -> str | None:
+        """Why a node will not do, if what ranks saved for themselves is to go to another number of ranks."""
+        saved = self.source.ranks
+        is_marked = self.selection.origins.get(node, node) in self.source.own_values.marked
+        if saved != self.ranks and (self.saved.kind(node) == PER_RANK or (wants_own and (is_marked or self.ranks > 1))):
+            return f"differs from rank to rank, and was saved by {saved} while {self.ranks} would restore it"
+        return None
 
     def cast_for(self, saved: DType, live: DType) -> DType | None:
         """The cast that the caller asked for, if it is the one that would make a tensor fit."""

@@ -14,14 +14,25 @@ class Report:
         self.missing: list[str] = []
         self.unexpected: list[str] = []
         self.matched: list[str] = []
+        self.unclaimed: dict[str, str] = {}  # optimizer slots that no parameter has taken, and what to say of each
+        self.own: set[str] = set()  # those of these and of the unexpected paths that no other rank could take
         self._differences: list[str] = []
         self._suggest = suggest
 
     def __bool__(self) -> bool:
-        return bool(self.missing or self.unexpected or self._differences)
+        return bool(self.missing or self.unexpected or self.unclaimed or self._differences)
 
     def differ(self, path: str | None, problem: str) -> None:
         self._differences.append(f"{place(path or '')} {problem}")
+
+    def left_over(self) -> list[str]:
+        """The saved paths that this rank has no place for, and another might."""
+        return [path for path in (*self.unexpected, *self.unclaimed) if path not in self.own]
+
+    def excuse_all_but(self, paths: set[str]) -> None:
+        kept = paths | self.own
+        self.unexpected = [path for path in self.unexpected if path in kept]
+        self.unclaimed = {path: problem for path, problem in self.unclaimed.items() if path in kept}
 
     def refusal(self) -> str:
         return (
@@ -35,6 +46,7 @@ class Report:
     def _lines(self) -> str:
         lines = [f"{place(path)} is missing from the checkpoint" for path in self.missing]
         lines += [f"{place(path)} is unexpected: the target has no place for it" for path in self.unexpected]
+        lines += [f"{place(path)} {problem}" for path, problem in self.unclaimed.items()]
         text = "".join(f"\n  {line}" for line in lines + self._differences)
         cure = next(self._renames(), None) if self._suggest and self.missing and self.unexpected else None
         return f"{text}\nThe paths would match with rename={cure!r}." if cure else text

@@ -54,6 +54,11 @@ class SavedTree:
     def view(self, tensor: Tensor) -> View:
         return self._source.manifest.view(tensor)
 
+    def check_present(self, node: int) -> None:
+        """A tensor that was lost with its file may have a stand-in, whose shape says nothing."""
+        if tensor := self.tensor(node):
+            self._source.extents(tensor.stored)
+
     def identity(self, node: int | None) -> Hashable:
         """Equal for tied tensors, whichever of their paths they are found under. None for other nodes."""
         tensor = None if node is None else self.tensor(node)

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import arrays
-from tensorkeep.arrays import jax_trees, torch_modules
+from tensorkeep.arrays import jax_trees, scattered, torch_modules
 from tensorkeep.arrays.base import Adapter, Array, UnstorableError
+from tensorkeep.arrays.scattered import Boxes, Scattered
+from tensorkeep.dtypes import DType
+from tensorkeep.strides import Shape
 from tensorkeep.trampoline import Call
 from tensorkeep.tree import stateful
 
@@ -40,7 +43,7 @@ def labels(sequence: Any) -> list[str]:
 
 
 def is_array(target: Any) -> bool:
-    return isinstance(target, np.ndarray) or torch_modules.is_tensor(target)
+    return isinstance(target, (np.ndarray, Boxes)) or torch_modules.is_tensor(target)
 
 
 def dense(target: Any) -> tuple[Adapter, Array] | None:
@@ -55,13 +58,29 @@ def dense(target: Any) -> tuple[Adapter, Array] | None:
 
 def locator(tensor: Any) -> Hashable:
     """Equal for a parameter and for its entry in a state dict."""
-    found = dense(tensor)
-    return found[1].geometry if found and found[1].nbytes and found[1].space else id(tensor)
+    array = found[1] if (found := dense(tensor)) else shared(tensor)
+    return array.geometry if isinstance(array, Array) and array.nbytes and array.space else id(tensor)
+
+
+def shared(target: Any) -> Scattered | str | None:
+    """The boxes of a tensor that ranks share and that is filled in place, or why it cannot be."""
+    try:
+        return scattered.describe(target) if is_array(target) else None
+    except UnstorableError as error:
+        return str(error)
+
+
+def fresh_like(model: Any, shape: Shape, dtype: DType) -> tuple[Any, Scattered]:
+    """An empty tensor that ranks share as they do `model`."""
+    tensor = arrays.adapter("torch").empty_like(model, shape, dtype)
+    boxes = scattered.describe(tensor)
+    assert boxes
+    return tensor, boxes
 
 
 def is_unusual(target: Any) -> bool:
     """Whether it is filled in place, but from a value that is built first."""
-    return bool(generator_kind(target)) or (is_array(target) and not dense(target))
+    return bool(generator_kind(target)) or (is_array(target) and not dense(target) and not shared(target))
 
 
 def is_sparse(target: Any) -> bool:
@@ -84,6 +103,8 @@ def holds_live_values(target: Any, *, in_pytree: bool = False) -> bool:
             continue
         seen.add(id(value))
         if is_array(value) or stateful.is_stateful(value) or generator_kind(value) or _holds_model(value):
+            return True
+        if stateful.is_per_rank(value):
             return True
         if jax_trees.is_array(value) or jax_trees.is_pytree(value) or (in_pytree and jax_trees.is_code(value)):
             return True
@@ -202,6 +223,8 @@ def rebuild(sequence: Any, items: list[Any]) -> Any:
 
 
 def describe(value: Any) -> str:
+    if type(value) is Boxes:
+        return f"{value.dtype.label} {value.shape}"
     if jax_trees.is_array(value) or (is_array(value) and not getattr(value, "is_nested", False)):
         return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
     return generator_kind(value) or f"a {type(value).__name__}{' scalar' if isinstance(value, np.generic) else ''}"

@@ -14,8 +14,12 @@ from typing import Any, TypeVar
 from tensorkeep import api
 from tensorkeep.background import Lane
 from tensorkeep.errors import CorruptError, FormatError, MismatchError, naming, printable, warn
+from tensorkeep.groups import group_of
+from tensorkeep.groups.meeting import Meeting
 from tensorkeep.locations import Place, StorageOptions
-from tensorkeep.native import folder, plan
+from tensorkeep.native import folder
+from tensorkeep.native.commit import FolderState, WholeState
+from tensorkeep.ranks.collective import SharedState
 from tensorkeep.series.retention import Retention
 from tensorkeep.series.steps import Steps, recordable
 from tensorkeep.series.stopping import StopFlag
@@ -23,7 +27,7 @@ from tensorkeep.series.writer import Admitted, Writer
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer.progress import Progress, metering
 from tensorkeep.transfer.snapshot import Staging
-from tensorkeep.tree.encode import Encoded, encode
+from tensorkeep.tree.encode import encode
 
 T = TypeVar("T")
 _MOST_STEP = (1 << 63) - 1
@@ -43,6 +47,8 @@ class Series:
         signals: Catch these until `close`, and have `stop_requested` tell of them.
         io: As for `tensorkeep.save`.
         storage_options: As for `tensorkeep.save`.
+        group: A torch process group, or "jax". Every rank must then make each call that saves or loads, and each
+            call of `stop_requested`. The metrics are rank 0's.
     """
 
     def __init__(
@@ -57,13 +63,15 @@ class Series:
         signals: Iterable[int] = (),
         io: IO = "auto",
         storage_options: StorageOptions = None,
+        group: Any = None,
     ) -> None:
         place = Place(os.fspath(root), "write", io, storage_options)
         self._name, self._root = place.name, place.resolved()
-        self._access: dict[str, Any] = {"io": io, "storage_options": storage_options}
+        self._group = None if group is None else group_of(group)
+        self._access: dict[str, Any] = {"io": io, "storage_options": storage_options, "group": self._group}
         self._steps = Steps(place.folder())
         self._retention = Retention(keep_last, keep_every, keep_best)
-        self._writer = Writer(self._steps, self._retention, compress, reuse)
+        self._writer = Writer(self._steps, self._retention, compress, reuse, group_of(self._group))
         self._lane = Lane(must_settle=True)
         self._staging = Staging()
         self._closed = False
@@ -83,8 +91,8 @@ class Series:
 
         A step at or below the newest is a `MismatchError` unless `rewind` is set, which deletes the later ones.
         """
-        with self._admitting(step, state, metrics, rewind) as (admitted, encoded):
-            self._write(admitted, encoded, progress)
+        with self._admitting(step, state, metrics, rewind) as (admitted, agreed):
+            self._write(admitted, agreed, progress)
 
     def save_async(
         self,
@@ -96,9 +104,14 @@ class Series:
         progress: Progress = None,
     ) -> "Future[None]":
         """Copy the state, and `save` the copy on a thread. The next `save`, `wait` or `close` raises its failure."""
-        with self._admitting(step, state, metrics, rewind) as (admitted, encoded):
-            work = partial(self._write, admitted, plan.snapshot(encoded, self._staging), progress)
-            return self._lane.start(work, str(self.path(step)))
+
+        def write() -> None:
+            with agreed.meeting:
+                self._write(admitted, agreed, progress)
+
+        with self._admitting(step, state, metrics, rewind) as (admitted, agreed):
+            agreed.meeting.agree("a save's snapshot", partial(agreed.snapshot, self._staging))
+            return self._lane.start(write, str(self.path(step)))
 
     def wait(self) -> None:
         """Return once the save in flight has committed."""
@@ -116,8 +129,8 @@ class Series:
             self.wait()
 
     def stop_requested(self) -> bool:
-        """Whether one of `signals` has arrived."""
-        return self._stop.is_set
+        """Whether one of `signals` has arrived, at any rank."""
+        return group_of(self._group).any(self._stop.is_set)
 
     def steps(self) -> list[int]:
         """The committed steps, ascending."""
@@ -149,7 +162,8 @@ class Series:
 
     def load(self, step: int | None = None, **options: Any) -> Any:
         """`tensorkeep.load` of a step. By default, of the newest that is not damaged."""
-        return self._read(step, partial(api.load, **self._reading(options)))
+        options = self._reading(options)
+        return self._read(step, partial(api.load, **options), options["group"])
 
     def restore(self, target: T, step: int | None = None, **options: Any) -> T:
         """`tensorkeep.restore` from a step. By default, from the newest that is not damaged."""
@@ -158,15 +172,15 @@ class Series:
         def fill(path: Path | str) -> T:
             if step is None and not options.get("strict", True):
                 # An older step need not overwrite all that a damaged one would leave in the target.
-                api.verify(path, **self._access)
+                api.verify(path, **{name: options[name] for name in self._access})
             return api.restore(target, path, **options)
 
-        return self._read(step, fill)
+        return self._read(step, fill, options["group"])
 
     def resume(self, state: T, **options: Any) -> T:
         """`restore` from the newest step that is not damaged. If there are no steps, return `state` as it is."""
         self._lane.join()
-        return self.restore(state, **options) if self._present() else state
+        return self.restore(state, **options) if self._present(options.get("group", self._group)) else state
 
     def __enter__(self) -> "Series":
         return self
@@ -180,18 +194,19 @@ class Series:
     @contextmanager
     def _admitting(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, rewind: bool
-    ) -> Iterator[tuple[Admitted, Encoded]]:
+    ) -> Iterator[tuple[Admitted, FolderState]]:
         if self._closed:
             raise ValueError(f"{self!r} has been closed")
-        step, values = _step_number(step), recordable(metrics)
-        with self._lane.turn(), naming(self._name):
-            encoded = encode(state)
-            yield self._writer.admit(step, encoded, values, rewind), encoded
+        with Meeting(group_of(self._group)) as meeting:
+            step, values = _step_number(step), recordable(metrics)
+            with self._lane.turn(), naming(self._name):
+                agreed = WholeState(encode(state)) if self._group is None else SharedState(meeting, state)
+                yield self._writer.admit(step, agreed, values, rewind), agreed
         self._tell()  # last, since a warning may be raised as an error
 
-    def _write(self, admitted: Admitted, encoded: Encoded, progress: Progress) -> None:
+    def _write(self, admitted: Admitted, state: FolderState, progress: Progress) -> None:
         with naming(str(self.path(admitted.step))), metering(progress, "saving") as meter:
-            self._writer.write(admitted, encoded, meter)
+            self._writer.write(admitted, state, meter)
 
     def _tell(self) -> None:
         while self._writer.notices:
@@ -202,24 +217,24 @@ class Series:
         drained = {key: list(value) for key, value in options.items() if isinstance(value, Iterator)}
         return {**self._access, **options, **drained}
 
-    def _read(self, step: int | None, read: Callable[[Path | str], T]) -> T:
+    def _read(self, step: int | None, read: Callable[[Path | str], T], group: Any) -> T:
         self._lane.join()
         if step is None:
-            return self._read_newest(read)
+            return self._read_newest(read, group)
         step = _step_number(step)
-        if step not in self._present():
+        if step not in self._present(group):
             raise FileNotFoundError(errno.ENOENT, f"This series has no step {step}", self._name)
         result = read(self.path(step))
         self.loaded_step = step
         return result
 
-    def _read_newest(self, read: Callable[[Path | str], T]) -> T:
+    def _read_newest(self, read: Callable[[Path | str], T], group: Any) -> T:
         damage: dict[int, str] = {}
-        while (step := self._newest(but=damage)) is not None:
+        while (step := max({*self._present(group)} - {*damage}, default=None)) is not None:
             try:
                 result = read(self.path(step))
             except (CorruptError, FormatError, FileNotFoundError) as error:
-                if step not in self._present():  # its writer has deleted it meanwhile, and so has a newer one
+                if step not in self._present(group):  # its writer has deleted it meanwhile, and so has a newer one
                     continue
                 if not isinstance(error, CorruptError):
                     raise
@@ -230,6 +245,7 @@ class Series:
                 raise
             else:
                 self.loaded_step = step
+                damage = {number: text for number, text in damage.items() if number > step}  # others were being deleted
                 for number in damage:
                     self._writer.pass_over(number)
                 if damage:
@@ -240,13 +256,15 @@ class Series:
                 raise CorruptError(f"every step is damaged:{_lines(damage)}")
         raise FileNotFoundError(errno.ENOENT, "This series has no steps", self._name)
 
-    def _present(self) -> list[int]:
-        with naming(self._name):
-            listing = self._steps.listing()
-        return listing.committed + listing.lost
+    def _present(self, group: Any) -> list[int]:
+        """As rank 0 sees them, so that all ranks try the same steps."""
 
-    def _newest(self, but: Iterable[int]) -> int | None:
-        return max({*self._present()} - {*but}, default=None)
+        def listed() -> list[int]:
+            listing = self._steps.listing()
+            return listing.committed + listing.lost
+
+        with naming(self._name), Meeting(group_of(group)) as meeting:
+            return meeting.ask_first("a series' steps", listed, list[int])
 
 
 def _step_number(step: Any) -> int:

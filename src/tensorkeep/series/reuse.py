@@ -56,8 +56,10 @@ class _Linked(FilePlan):
 
 
 class Reuse:
-    def __init__(self, compress: bool) -> None:
+    def __init__(self, compress: bool, rank: int, ranks: int) -> None:
         self._compress = compress
+        self._rank = rank
+        self._spread_files = max(1, _SPREAD_FILES // ranks)
         self._known: list[_Known] = []
 
     def __bool__(self) -> bool:
@@ -69,7 +71,7 @@ class Reuse:
     def adopt(self, store: Store) -> None:
         """Learn the files of a step that another process wrote."""
         with suppress(OSError, TensorkeepError):
-            for file in index.data_files(store):
+            for file in index.data_files(store, self._rank):
                 stamp, found = store.stamp(file.name), index.header_of(store, file.name)
                 if found.checksum == file.checksum and found.description.chunk_size == CHUNK_BYTES:
                     self._known.append(_Known(store, file.name, stamp, found, trusted=False))
@@ -77,7 +79,7 @@ class Reuse:
     def remember(self, store: Store, names: Sequence[str], files: Sequence[FilePlan]) -> None:
         self.forget()
         with suppress(OSError):
-            for name, file in zip(names, files, strict=True):
+            for name, file in zip(names, files, strict=False):
                 linked = file.linked if isinstance(file, _Linked) else None
                 found = linked or header.parse(memoryview(file.header))
                 self._known.append(_Known(store, name, store.stamp(name), found, trusted=True))
@@ -104,7 +106,7 @@ class Reuse:
             apart = {number for group in worthy for number in group}
             layout = [sorted({*changed, *unchanged} - apart), *worthy]
         else:
-            layout = list(_spread(entries))
+            layout = list(_spread(entries, self._spread_files))
         for group in layout:
             files += plan.data_files(encoded, group, None, self._compress, len(files))
         return files
@@ -140,12 +142,10 @@ def _is_same(entry: Planned, known: Header) -> bool:
     if not entry.name.startswith(paths.RESERVED) and (old.dtype, old.shape) != (entry.tag, entry.shape):
         return False
     buffer, digests = np.empty(min(size, CHUNK_BYTES), np.uint8), known.digests[entry.name]
-    starts = range(0, size, CHUNK_BYTES)
-    for number, start in enumerate(starts):
+    for number, start in enumerate(range(0, size, CHUNK_BYTES)):
         content.fill(start, chunk := buffer[: size - start])
         if header.digest(chunk) != digests[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]:
-            if not content.any_thread and start != starts[-1]:  # a Lazy lets go of its tensor at its last chunk
-                content.fill(starts[-1], buffer[: size - starts[-1]])
+            content.let_go()
             return False
     return True
 
@@ -160,10 +160,10 @@ def _can_share(known: _Known) -> bool:
         return False
 
 
-def _spread(entries: list[Planned]) -> Iterator[list[int]]:
+def _spread(entries: list[Planned], files: int) -> Iterator[list[int]]:
     """Tensors of one size, in one part of the state, tend to be frozen or trained together."""
     total = _size(entries, range(len(entries)))
-    share, rest = total // _SPREAD_FILES, []
+    share, rest = total // files, []
     kinds = {number: (entry.run.path.rpartition("/")[0], entry.run.size) for number, entry in enumerate(entries)}
     kinds = {number: (path.partition("/")[0], size) for number, (path, size) in kinds.items()}
     for (_, size), numbers in _by_value(kinds).items():

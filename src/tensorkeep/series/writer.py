@@ -1,4 +1,7 @@
-"""The one writer of a series. Nothing that should be kept goes before a newer step has committed."""
+"""The one writer of a series. Nothing that should be kept goes before a newer step has committed.
+
+Of several ranks, each writes its own files, and rank 0 does all the rest.
+"""
 
 import difflib
 from collections.abc import Callable
@@ -9,6 +12,8 @@ import msgspec
 
 from tensorkeep.errors import CorruptError, MismatchError, TensorkeepError, quote
 from tensorkeep.format import header
+from tensorkeep.format.manifest import Manifest
+from tensorkeep.groups.base import Group
 from tensorkeep.native import commit, folder, plan
 from tensorkeep.series import growth
 from tensorkeep.series.retention import Retention
@@ -16,7 +21,6 @@ from tensorkeep.series.reuse import Reuse
 from tensorkeep.series.steps import Record, Steps
 from tensorkeep.stores.base import Claim
 from tensorkeep.transfer.progress import Meter
-from tensorkeep.tree.encode import Encoded
 
 
 class Admitted(NamedTuple):
@@ -29,11 +33,11 @@ class Admitted(NamedTuple):
 
 
 class Writer:
-    def __init__(self, steps: Steps, retention: Retention, compress: bool, reuse: bool) -> None:
+    def __init__(self, steps: Steps, retention: Retention, compress: bool, reuse: bool, group: Group) -> None:
         self._steps = steps
         self._retention = retention
         self._compress = compress
-        self._reuse = Reuse(compress) if reuse else None
+        self._reuse = Reuse(compress, group.rank, group.size) if reuse else None
         self._claim: Claim | None = None
         self._records: dict[int, Record] = {}
         self._damaged: set[int] = set()
@@ -53,7 +57,14 @@ class Writer:
         if self._claim:
             self._claim.close()
 
-    def admit(self, step: int, encoded: Encoded, metrics: dict[str, float | str], rewind: bool) -> Admitted:
+    def admit(self, step: int, state: commit.FolderState, metrics: dict[str, float | str], rewind: bool) -> Admitted:
+        record = Record(metrics)
+        after = state.meeting.ask_first(
+            f"the save of step {step}", lambda: self._admit(step, state.manifest, record, rewind), int | None
+        )
+        return Admitted(step, record, rewind, after)
+
+    def _admit(self, step: int, manifest: Manifest, record: Record, rewind: bool) -> int | None:
         self._steps.listing()  # refuses a root that is something else, before anything is put into it
         self._take_claim()
         sound = self.sound(self._steps.listing().committed)
@@ -62,17 +73,18 @@ class Writer:
                 f"step {step} is not after the newest, which is {sound[-1]}. Resume from that, use another folder, "
                 "or pass rewind=True to save this step and delete the later ones."
             )
-        after, before, record = max((old for old in sound if old < step), default=None), Record(), Record(metrics)
+        after, before = max((old for old in sound if old < step), default=None), Record()
         with suppress(OSError, TensorkeepError):
             before = before if after is None else self._record(after)
-        if notice := growth.observe(encoded.manifest, step, before, record):
+        if notice := growth.observe(manifest, step, before, record):
             self.notices.append(notice)
-        self._hint_at_misspelling(metrics)
-        return Admitted(step, record, rewind, after)
+        self._hint_at_misspelling(record.metrics)
+        return after
 
-    def write(self, admitted: Admitted, encoded: Encoded, meter: Meter) -> None:
-        steps, step, reuse = self._steps, admitted.step, self._reuse
-        for other in steps.listing().unfinished:  # killed saves may have taken the room that this one needs
+    def write(self, admitted: Admitted, state: commit.FolderState, meter: Meter) -> None:
+        steps, step, reuse, encoded = self._steps, admitted.step, self._reuse, state.encoded
+        is_first = state.meeting.rank == 0
+        for other in steps.listing().unfinished if is_first else ():  # killed saves may have taken the room
             with suppress(OSError):
                 steps.discard(other)
         if reuse is None:
@@ -82,14 +94,16 @@ class Writer:
                 reuse.adopt(steps.store(admitted.after))
             files = reuse.files(encoded)
         metadata = {header.STEP: msgspec.json.encode(admitted.record).decode()}
-        save = commit.FolderSave(encoded.manifest, files, metadata, self._compress)
+        save = state.saver(files, metadata, self._compress)
         self._records.pop(step, None)
-        steps.root.detach(folder.step_name(step))  # a link leads to another run's step
-        save.write(steps.store(step), meter, is_step=True)
+        if is_first:
+            steps.root.detach(folder.step_name(step))  # a link leads to another run's step
+        names = save(steps.store(step), meter, True)
         self._damaged.discard(step)
         if reuse is not None:
-            reuse.remember(steps.store(step), save.names, files)
-        self._prune(admitted)
+            reuse.remember(steps.store(step), names, files)
+        if is_first:
+            self._prune(admitted)
 
     def _take_claim(self) -> None:
         if self._claim and self._claim.is_held():

@@ -1,8 +1,9 @@
 """A source: a tree, plus where the bytes of each stored tensor lie. Every format is read as one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorkeep.errors import CorruptError, quote, tensor_at
 from tensorkeep.format.manifest import Manifest
@@ -52,6 +53,14 @@ class Extent:
         )
 
 
+class OwnValues(NamedTuple):
+    """Which nodes of a distributed checkpoint are what single ranks saved for themselves."""
+
+    first: int  # every node from this one on
+    marked: set[int]  # those that stand where a `PerRank` did
+    vacant: set[int]  # those of them for which this rank saved nothing
+
+
 class Source(ABC):
     """An open checkpoint whose manifest has passed its check."""
 
@@ -59,6 +68,10 @@ class Source(ABC):
     has_checksums: bool
     metadata: dict[str, str]
     manifest: Manifest
+    identity = ""  # equal for copies of one checkpoint, in a format that can tell
+    ranks = 1  # how many saved it
+    own_values = OwnValues(1 << 63, set(), set())
+    surveyed = slice(None)  # which of its stored tensors `all_extents` covers
 
     def __init__(self, name: str, reader: Reader, end: int) -> None:
         self.name = name
@@ -70,9 +83,12 @@ class Source(ABC):
     def extents(self, stored: int) -> list[Extent]:
         """Where a stored tensor lies, in order. Raises `CorruptError` if the bytes are not all there."""
 
+    def narrow(self, wanted: Callable[[str], bool], rank: int | None) -> None:  # noqa: B027
+        """Before `manifest` is used: read ranks' own values only at wanted paths, and of one rank or as lists."""
+
     def all_extents(self) -> Iterator[Extent | CorruptError]:
         """All that the files hold, and what keeps any of it from being found."""
-        for stored in range(len(self.manifest.tensors)):
+        for stored in range(len(self.manifest.tensors))[self.surveyed]:
             try:
                 for extent in self.extents(stored):
                     yield from extent.parts()

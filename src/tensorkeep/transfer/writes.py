@@ -35,6 +35,9 @@ class Content(ABC):
     def fill(self, start: int, out: Bytes) -> None:
         """Copy the bytes from `start` on, a multiple of a block, into `out`."""
 
+    def let_go(self) -> None:  # noqa: B027
+        """No more is asked for just now, so drop whatever was made or fetched for `fill`."""
+
     def digest(self) -> bytes:
         """One hash of all its bytes, to tell contents apart."""
         buffer = np.empty(min(self.nbytes, CHUNK_BYTES), np.uint8)
@@ -43,6 +46,22 @@ class Content(ABC):
             self.fill(start, part := buffer[: self.nbytes - start])
             digests.append(digest(part))
         return digest(memoryview(b"".join(digests)))
+
+
+class Slice(Content):
+    """A range of another content, from a multiple of a block on."""
+
+    def __init__(self, whole: Content, start: int, stop: int) -> None:
+        self._whole, self._start = whole, start
+        self.nbytes, self.any_thread = stop - start, whole.any_thread
+
+    def fill(self, start: int, out: Bytes) -> None:
+        self._whole.fill(self._start + start, out)
+        if start + len(out) == self.nbytes:
+            self.let_go()
+
+    def let_go(self) -> None:
+        self._whole.let_go()
 
 
 class Run(NamedTuple):

@@ -7,10 +7,19 @@ from typing import Any
 from tensorkeep import arrays, dtypes
 from tensorkeep.arrays.lazy import Lazy
 from tensorkeep.dtypes import DType
-from tensorkeep.errors import FormatError, TensorkeepError, UnsupportedError, place, printable, quote, warn
+from tensorkeep.errors import (
+    FormatError,
+    MismatchError,
+    TensorkeepError,
+    UnsupportedError,
+    place,
+    printable,
+    quote,
+    warn,
+)
 from tensorkeep.format import paths, scalars
 from tensorkeep.format.forms import Form, Kind, UnavailableError
-from tensorkeep.format.manifest import CONTAINERS, Blob, Composite, Node, Scalar, Tensor, malformed
+from tensorkeep.format.manifest import CONTAINERS, PER_RANK, Blob, Composite, Node, Scalar, Tensor, malformed
 from tensorkeep.format.schedule import Schedule, schedule
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Source
@@ -140,6 +149,11 @@ class Builder:
         """A node's row of the table, and the class or function that it names, if it does."""
         if (node.kind in table.NAMED) != bool(node.name):
             raise malformed(f"a node of kind {quote(node.kind)} has a name, or lacks one")
+        if node.kind == PER_RANK:
+            raise MismatchError(
+                f"{place(str(args[0]) if args else '')} has a value for each of {self._source.ranks} ranks, and the "
+                "group has another size. Leave it out with skip= or only=, or load without group= to get a list."
+            )
         named = [self._resolve(node, args)] if node.name else []
         if self._options.framework == "numpy" and table.framework_of(node.kind) not in (None, "numpy"):
             if node.kind == "torch.Size":

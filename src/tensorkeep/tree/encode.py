@@ -10,15 +10,27 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorkeep import arrays, trampoline
-from tensorkeep.arrays import jax_trees, torch_modules
+from tensorkeep.arrays import jax_trees, scattered, torch_modules
 from tensorkeep.arrays.base import Array, UnstorableError
 from tensorkeep.arrays.lazy import MadeArray
 from tensorkeep.errors import UnsupportedError, place, printable
 from tensorkeep.format import limits, paths, scalars
 from tensorkeep.format.check import check
 from tensorkeep.format.forms import Form
-from tensorkeep.format.manifest import CONTAINERS, Blob, Composite, Manifest, Node, Optimizer, Piece, Slot, Stored
+from tensorkeep.format.manifest import (
+    CONTAINERS,
+    PER_RANK,
+    Blob,
+    Composite,
+    Manifest,
+    Node,
+    Optimizer,
+    Piece,
+    Slot,
+    Stored,
+)
 from tensorkeep.format.schedule import CircularError, too_deep
+from tensorkeep.per_rank import PerRank
 from tensorkeep.transfer.writes import Content
 from tensorkeep.tree import blobs, python_kinds, sharing, stateful, table
 from tensorkeep.tree.set_order import SETS, SetOrder
@@ -42,10 +54,29 @@ class Encoded(NamedTuple):
     items: list[Item]  # one for each stored tensor
 
 
+class RankState(NamedTuple):
+    """One rank's state in a distributed save."""
+
+    common: Encoded  # the content of a tensor that ranks share is a `Scattered`
+    own: Encoded  # a dict of its `PerRank` values
+    broadcast: list[int]  # the stored tensors of `common` whose first rank's values count, whatever the others have
+
+
 def encode(state: Any, *, as_objects: bool = False) -> Encoded:
     """With `as_objects`, a stateful object is stored itself, as pickle would, and not as its state dict."""
-    encoder = _Encoder()
-    (root,) = trampoline.run(encoder.visit([state], 0, plain=not as_objects))
+    return _encode(_Encoder(as_objects=as_objects), state)
+
+
+def encode_rank(state: Any) -> RankState:
+    encoder = _Encoder(distributed=True)
+    common = _encode(encoder, state)
+    contents = (item.content for item in common.items)
+    broadcast = [at for at, one in enumerate(contents) if isinstance(one, Array) and one.geometry in encoder.broadcast]
+    return RankState(common, encode(encoder.own), broadcast)
+
+
+def _encode(encoder: "_Encoder", state: Any) -> Encoded:
+    (root,) = trampoline.run(encoder.visit([state], 0, plain=not encoder.as_objects))
     encoder.refuse_failures(root)
     encoded = encoder.finish(root)
     try:
@@ -57,7 +88,12 @@ def encode(state: Any, *, as_objects: bool = False) -> Encoded:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, *, as_objects: bool = False, distributed: bool = False) -> None:
+        self.as_objects = as_objects
+        self._distributed = distributed
+        self.own: dict[str, Any] = {}  # the values that are this rank's, by the keys that their nodes hold
+        self.broadcast: set[Hashable] = set()  # by geometry
+        self._per_rank: dict[int, Any] = {}  # by node
         self.nodes: list[Node] = []
         self._by_value: dict[Hashable, int] = {}
         self._by_identity: dict[int, int] = {}
@@ -79,6 +115,11 @@ class _Encoder:
             try:
                 within = in_pytree
                 if plain and type(value) not in _SCALARS:
+                    if self._distributed and stateful.is_per_rank(value):
+                        indices.append(self._stand_in(value))
+                        continue
+                    while type(value) is PerRank:
+                        value = value.value
                     if stateful.is_stateful(value):
                         value, within = self._state_dict(value), False
                     elif in_pytree and jax_trees.is_code(value):
@@ -136,11 +177,22 @@ class _Encoder:
         for stored in manifest.tensors:
             stored.pieces.append(Piece(""))
         manifest.optimizers = self._describe_optimizers()
+        keys = paths.Names()
+        for visit in visits if self._per_rank else ():
+            if visit.node in self._per_rank:
+                self.own[key := keys.take(visit.path)] = self._per_rank.pop(visit.node)
+                self.nodes[visit.node] = Composite(PER_RANK, (self._add(key),))
         return Encoded(manifest, items)
 
     def _add(self, node: Node) -> int:
         self.nodes.append(node)
         return len(self.nodes) - 1
+
+    def _stand_in(self, value: Any) -> int:
+        if id(value) not in self._by_identity:
+            self._by_identity[id(value)] = self._add(None)
+            self._per_rank[len(self.nodes) - 1] = value
+        return self._by_identity[id(value)]
 
     def _scalar(self, value: Any) -> int:
         cls = type(value)
@@ -173,6 +225,8 @@ class _Encoder:
         if id(owner) not in self._state_dicts:
             state = self._state_dicts[id(owner)] = stateful.StateDict(owner).state
             self._alive.append(owner)
+            if self._distributed and torch_modules.is_module(owner):
+                self.broadcast.update(map(_geometry, torch_modules.broadcast_buffers(owner)))
             if groups := torch_modules.optimizer_parameters(owner, state):
                 self._optimizers.append((state, [parameter for group in groups for parameter in group]))
         return self._state_dicts[id(owner)]
@@ -198,7 +252,7 @@ class _Encoder:
         elif type(value) is bytearray:
             index = self._add(scalars.encode(value))
         else:
-            found = table.split(value)
+            found = self._scattered(value) or table.split(value)
             if isinstance(found, Form):
                 return found
             index = self._add(None)
@@ -207,6 +261,18 @@ class _Encoder:
                 self._lazies.append(value)
         self._by_identity[id(value)] = index
         return index
+
+    def _scattered(self, value: Any) -> Array | None:
+        found = None if self.as_objects else scattered.describe(value)
+        if found is None:
+            return None
+        if found.node.device == "meta":
+            raise UnstorableError("it is on the meta device, and has no values")
+        if whole := found.whole():
+            return whole
+        if not self._distributed:
+            raise UnstorableError("ranks share it. Have each of them save with group=, and outside any PerRank")
+        return found
 
     def _composite(self, value: Any, form: Form, depth: int, plain: bool, in_pytree: bool) -> trampoline.Call[int]:
         if depth > limits.NESTING:
@@ -262,7 +328,8 @@ class _Encoder:
 
 def _geometry(parameter: Any) -> Hashable:
     try:
-        array = arrays.adapter("torch").target(parameter)
+        shared = scattered.describe(parameter)
+        array = (shared.whole() or shared) if shared else arrays.adapter("torch").target(parameter)
     except UnstorableError:
         return None
     return array.geometry if array else None

@@ -23,6 +23,7 @@ from tensorkeep.memory import Bytes
 from tensorkeep.stores.base import Reader
 from tensorkeep.transfer import gather, reads
 from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.shards import Joined
 from tensorkeep.transfer.source import Extent, Source
 from tensorkeep.tree import blobs
 
@@ -272,8 +273,8 @@ class Loading:
         try:
             yield
         except MemoryError:
-            # Only on a stream, or when compressed, has the size not been checked against the bytes present.
-            if self._source.reader.size is not None and all(extent.bounds is None for extent in extents):
+            # Only on a stream, in shards or when compressed has the size not been checked against the bytes present.
+            if self._source.reader.size is not None and not any(e.bounds or isinstance(e, Joined) for e in extents):
                 raise
             raise LimitError("it declares a tensor that is larger than this machine's memory.") from None
 

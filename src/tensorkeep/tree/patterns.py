@@ -25,18 +25,37 @@ class Globs:
             raise TypeError(f"{option}= takes globs as strings")
         self._bare = [pattern.removeprefix(stem) for pattern in self.patterns]
         self._tests = [re.compile(fnmatch.translate(pattern)).match for pattern in self._bare]
-        self._unused = set(range(len(self.patterns)))
+        self.unused = set(range(len(self.patterns)))
 
     def match(self, path: str, *, literally: bool = False) -> bool:
         """A path always matches itself, whatever characters it has."""
         hits = [n for n, bare in enumerate(self._bare) if path == bare or (not literally and self._tests[n](path))]
-        self._unused.difference_update(hits)
+        self.unused.difference_update(hits)
         return bool(hits)
 
     def refuse_unused(self, paths: Iterable[str]) -> None:
-        if self._unused or not self.patterns:
-            pattern = self.patterns[min(self._unused)] if self._unused else ""
+        if self.unused or not self.patterns:
+            pattern = self.patterns[min(self.unused)] if self.unused else ""
             raise no_match(self._option, pattern, paths)
+
+
+def may_reach(subtree: str | None, only: Iterable[str] | None, skip: Iterable[str] = ()) -> Callable[[str], bool]:
+    """A test that is false only of paths under which these options leave nothing."""
+    stem = f"{subtree.strip('/')}/" if isinstance(subtree, str) and subtree.strip("/") else ""
+    starts = None if only is None else [re.split(r"[*?[]", glob)[0] for glob in Globs("only", only).patterns]
+    skipped = Globs("skip", skip)
+
+    def reaches(path: str) -> bool:
+        if not path or stem.startswith(f"{path}/"):
+            return True
+        inner = path.removeprefix(stem)
+        ancestors = (inner[:end] for end, character in enumerate(f"{inner}/") if character == "/")
+        if not path.startswith(stem) or any(map(skipped.match, ancestors)):
+            return False
+        pairs = ((one, start) for one in (path, inner) for start in starts or ())
+        return starts is None or any(one.startswith(start) or start.startswith(one) for one, start in pairs)
+
+    return reaches
 
 
 def no_match(option: str, wanted: str, paths: Iterable[str]) -> MismatchError:

@@ -6,12 +6,18 @@ from typing import Any
 from tensorkeep.arrays import torch_modules
 from tensorkeep.arrays.base import UnstorableError
 from tensorkeep.errors import place
+from tensorkeep.per_rank import PerRank
+from tensorkeep.rng import RNG
 
 
 def is_stateful(value: Any) -> bool:
     # Asked of the class, because config objects answer to any attribute.
     cls = type(value)
     return callable(getattr(cls, "state_dict", None)) and callable(getattr(cls, "load_state_dict", None))
+
+
+def is_per_rank(value: Any) -> bool:
+    return isinstance(value, (PerRank, RNG))
 
 
 class StateDict:

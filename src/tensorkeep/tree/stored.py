@@ -128,7 +128,10 @@ class _StoredArray(Array):
                 self._gathered = _gather_whole(source, self.node, self._view).reshape(-1).view(np.uint8)
         out[:] = self._gathered[start : start + len(out)]
         if start + len(out) == self.nbytes:
-            self._gathered = None
+            self.let_go()
+
+    def let_go(self) -> None:
+        self._gathered = None
 
     def span(self, low: int, high: int) -> Content:
         return _StoredArray(self._opened, self.node, View("uint8", (high - low,), (1,), low))

@@ -1,0 +1,197 @@
+"""Rank 0's part of a save: one tree from all descriptions, a writer for every byte, and at last the manifest.
+
+It does no I/O. What grows with both ranks and tensors is only ever handled as arrays.
+"""
+
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorkeep import dtypes, strides
+from tensorkeep.errors import MismatchError, place
+from tensorkeep.format import grid, paths, tiling
+from tensorkeep.format.check import check
+from tensorkeep.format.manifest import Blob, Box, Cuts, Manifest, Piece, Shards, Stored, Tensor
+from tensorkeep.groups.meeting import Message
+from tensorkeep.ranks import messages, replicas, uniting
+from tensorkeep.ranks.messages import NUMBER, Assignment, Description, Report, Task
+from tensorkeep.ranks.replicas import Replicas
+
+
+class _Alike(NamedTuple):
+    """The ranks that have one description."""
+
+    key: str
+    description: Description
+    ranks: NDArray[Any]
+    numbers: NDArray[Any]  # a row for each number that says which cells they hold, and a column for each rank
+    starts: list[int]  # the first row of each stored tensor
+
+
+class _Spread(NamedTuple):
+    cuts: Cuts
+    boxes: list[Box] | None
+    replicas: Replicas
+
+
+class Coordinator:
+    def __init__(self, said: Sequence[Message]) -> None:
+        """Raises `MismatchError` if the ranks' states do not make one."""
+        by_description: dict[bytes, list[int]] = {}
+        for rank, message in enumerate(said):
+            by_description.setdefault(message.common, []).append(rank)
+        self._alike = [_alike(common, ranks, said) for common, ranks in by_description.items()]
+        trees = [one.description.manifest for one in self._alike]
+        self.manifest, members = uniting.unite(trees, [int(one.ranks[0]) for one in self._alike])
+        self._names = _names(self.manifest)
+        self._members = [[pair for pair in pairs if self._holding(*pair).cells] for pairs in members]
+        self._known: dict[Hashable, _Spread] = {}
+        self._spreads = [self._spread(number) for number in range(len(members))]
+        self._tasks: list[list[Task]] = [[] for _ in self._alike]
+        self._assign()
+
+    def assignment(self) -> bytes:
+        tasks = {one.key: tasks for one, tasks in zip(self._alike, self._tasks, strict=True)}
+        has_own = any(one.description.has_own_values for one in self._alike)
+        return msgspec.msgpack.encode(Assignment(tasks, self.manifest.writers, has_own))
+
+    def compare(self, said: Sequence[Message]) -> None:
+        """Each rank has sent a hash of each of its cells that has replicas, in the order of its tasks."""
+        hashes: dict[int, list[NDArray[Any]]] = {}
+        for tree, (alike, tasks) in enumerate(zip(self._alike, self._tasks, strict=True)):
+            rows, at = _by_rank(alike.ranks.tolist(), said), 0
+            for task in (task for task in tasks if task.compare):
+                count = self._holding(tree, task.stored).cells
+                hashes.setdefault(task.number, []).append(rows[at : (at := at + count)].ravel())
+        differences = []
+        for number, parts in sorted(hashes.items()):
+            found, held = np.concatenate(parts), self._spreads[number].replicas
+            if len(unlike := np.flatnonzero(found != found[held.firsts])):
+                ranks = held.ranks[[held.firsts[unlike[0]], unlike[0]]].tolist()
+                differences.append((self._names[number][0], ranks[0], ranks[1]))
+        uniting.refuse_differences(differences)
+
+    def finish(self, said: Sequence[Message]) -> Manifest:
+        """From every rank's report."""
+        manifest, decode = self.manifest, msgspec.msgpack.Decoder(Report).decode
+        manifest.files, manifest.ranks = [], []
+        for report in (decode(message.own) for message in said):
+            for number, piece in report.pieces:
+                manifest.tensors[number].pieces.append(
+                    Piece(piece.entry, len(manifest.files) + piece.file, piece.start)
+                )
+            manifest.files += report.files
+            manifest.ranks.append(len(report.files))
+        for stored in manifest.tensors:
+            stored.pieces.sort(key=lambda piece: piece.start)
+        check(manifest)  # never commit what a load would refuse
+        return manifest
+
+    def _holding(self, tree: int, stored: int) -> messages.Holding:
+        return self._alike[tree].description.holdings[stored]
+
+    def _spread(self, number: int) -> _Spread:
+        members, shape = self._members[number], self.manifest.tensors[number].shape
+        kinds = {self._holding(*pair).cuts for pair in members}
+        if len(kinds) != 1:
+            raise self._untiled(number, "overlap, since ranks cut it in different ways" if kinds else "leave a gap")
+        (cuts,), parts, holders = kinds, [], []
+        for tree, stored in members:
+            alike, holding = self._alike[tree], self._holding(tree, stored)
+            rows = alike.numbers[alike.starts[stored] : alike.starts[stored + 1]]
+            parts.append(rows.reshape(holding.cells, holding.width(len(shape)), len(alike.ranks)).transpose(0, 2, 1))
+            holders.append((tree, holding.cells))
+        key = (shape if cuts is None else cuts, cuts is None, *holders, *(part.tobytes() for part in parts))
+        if key not in self._known:
+            ranks = np.concatenate([np.tile(self._alike[tree].ranks, count) for tree, count in holders])
+            rows = np.concatenate([part.reshape(part.shape[0] * part.shape[1], part.shape[2]) for part in parts])
+            self._known[key] = self._new_spread(number, cuts, rows.astype(np.intp), ranks)
+        spread = self._known[key]
+        if any(0 not in grid.box_of(shape, spread.cuts, cell)[1] for cell in spread.replicas.unheld):
+            raise self._untiled(number, "leave a gap")
+        return spread
+
+    def _new_spread(self, number: int, cuts: Cuts | None, rows: NDArray[Any], ranks: NDArray[Any]) -> _Spread:
+        if cuts is not None:
+            return _Spread(cuts, None, Replicas(grid.cell_count(cuts), rows.sum(1), ranks))
+        shape = self.manifest.tensors[number].shape
+        distinct, cells = np.unique(rows, axis=0, return_inverse=True)  # sorted, as the cells of a plain grid are
+        boxes = [(tuple(row[: len(shape)]), tuple(row[len(shape) :])) for row in distinct.tolist()]
+        if not tiling.tiles(shape, boxes):
+            raise self._untiled(number, "overlap, or leave a gap")
+        cuts = grid.fit(shape, boxes)
+        return _Spread(cuts or (), boxes if cuts is None else None, Replicas(len(boxes), cells.ravel(), ranks))
+
+    def _untiled(self, number: int, fault: str) -> MismatchError:
+        return MismatchError(
+            f"the ranks' pieces of {place(self._names[number][0])} {fault}, so nothing was saved. "
+            "The group must have every rank that holds a part of it."
+        )
+
+    def _assign(self) -> None:
+        tensors = self.manifest.tensors
+        sizes = [stored.nbytes for stored in tensors]
+        broadcast = [{*one.description.broadcast} for one in self._alike]
+        led = [all(stored in broadcast[tree] for tree, stored in members) for members in self._members]
+        rows: dict[tuple[Replicas, int], int] = {}
+        wholes: dict[tuple[Replicas, bool], list[int]] = {}
+        for number in sorted(range(len(tensors)), key=lambda number: -sizes[number]):
+            cuts, boxes, held = self._spreads[number]
+            if self._holding(*self._members[number][0]).cuts == ():
+                wholes.setdefault((held, led[number]), []).append(number)
+            else:
+                row = rows.setdefault((held, held.next_turn(sizes[number])), len(rows))
+                tensors[number].shards = Shards(self._names[number][0], row, cuts, boxes)
+        self.manifest.writers = [held.writers(turn) for held, turn in rows]
+        parts: dict[int, list[tuple[int, int]]] = {}
+        for (held, is_led), numbers in wholes.items():
+            ranks = [int(held.ranks.min())] if is_led else held.ranks.tolist()
+            parts.update(zip(numbers, replicas.share_out([sizes[n] for n in numbers], ranks), strict=True))
+        for number, members in enumerate(self._members):
+            compare = self._spreads[number].replicas.most > 1 and bool(sizes[number]) and not led[number]
+            for tree, stored in members:
+                task = Task(
+                    stored, number, *self._names[number], compare, tensors[number].shards, parts.get(number, [])
+                )
+                self._tasks[tree].append(task)
+
+
+def _alike(common: bytes, ranks: list[int], said: Sequence[Message]) -> _Alike:
+    description = msgspec.msgpack.decode(common, type=Description)
+    pairs = zip(description.holdings, description.manifest.tensors, strict=True)
+    starts = [0, *accumulate(holding.cells * holding.width(len(stored.shape)) for holding, stored in pairs)]
+    return _Alike(messages.key_of(common), description, np.array(ranks), _by_rank(ranks, said), starts)
+
+
+def _by_rank(ranks: list[int], said: Sequence[Message]) -> NDArray[Any]:
+    numbers = np.frombuffer(b"".join(said[rank].own for rank in ranks), NUMBER)
+    return np.ascontiguousarray(numbers.reshape(len(ranks), len(numbers) // len(ranks)).T)
+
+
+def _names(manifest: Manifest) -> list[tuple[str, str]]:
+    """The name and the role of each stored tensor, as a save by one process would give them."""
+    nodes, visits = manifest.nodes, list(paths.walk(manifest.nodes, manifest.root))
+    found: dict[int, tuple[str, str]] = {}
+    for name, index in paths.tensor_names(nodes, visits).items():
+        node = nodes[index]
+        assert type(node) is Tensor
+        role = "tensor" if _is_all_of(node, manifest.tensors[node.stored]) else "span"
+        if node.stored not in found or (role, found[node.stored][1]) == ("tensor", "span"):
+            found[node.stored] = (name, role)
+    blob_names = paths.Names()
+    for visit in visits:
+        if type(blob := nodes[visit.node]) is Blob and blob.stored not in found:
+            found[blob.stored] = (blob_names.take(visit.path), "blob")
+    return [found[number] for number in range(len(manifest.tensors))]
+
+
+def _is_all_of(node: Tensor, stored: Stored) -> bool:
+    view = node.view
+    return view is None or (
+        (view.dtype, view.shape, view.offset) == (stored.dtype, stored.shape, 0)
+        and strides.is_c_order(view.shape, view.strides, dtypes.lookup(view.dtype).itemsize)
+    )

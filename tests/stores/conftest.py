@@ -1,1 +1,0 @@
-from support.buckets import azurite, bucket, container, google_bucket, minio  # noqa: F401

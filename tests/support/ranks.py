@@ -1,0 +1,102 @@
+"""Runs a function of a test's file on real ranks: fresh processes that talk over gloo on loopback."""
+
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import tempfile
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+# Ranks are forked from one server that has imported these, which spares each of them several seconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"])
+DIED = "died"
+
+
+def run(size, function, *args, timeout=120, kind="torch", may_die=False):
+    """Call `function(rank, *args)` on each rank, and return the results. A rank that was killed gives `DIED`."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        start = (kind, size, timeout, folder, free.getsockname()[1])
+        free.close()
+        job = (dict(os.environ), sys.path, function.__code__.co_filename, function.__name__, args)
+        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(size)]
+        ranks = [_CONTEXT.Process(target=_rank, args=(n, start, job, pipes[n][1])) for n in range(size)]
+        try:
+            for rank, (_, writing) in zip(ranks, pipes, strict=True):
+                rank.start()
+                writing.close()
+            outcomes = [_outcome(reading) for reading, _ in pipes]
+        finally:
+            for rank in ranks:
+                rank.join(5)
+                rank.kill()
+    failures = [f"rank {rank}: {value}" for rank, (passed, value) in enumerate(outcomes) if not passed]
+    assert not failures, "\n".join(failures)
+    assert may_die or all(value is not DIED for _, value in outcomes), "a rank died"
+    return [value for _, value in outcomes]
+
+
+def world():
+    import torch.distributed as dist
+
+    return dist.group.WORLD
+
+
+def _outcome(pipe):
+    with pipe:
+        try:
+            return pipe.recv() if pipe.poll(600) else (False, "it hangs")
+        except EOFError:
+            return True, DIED
+
+
+def _rank(rank, start, job, pipe):
+    environment, sys.path[:], file, name, args = job
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    try:
+        import tensorkeep as tk
+
+        warnings.simplefilter("error", tk.TensorkeepWarning)
+        kind, *details = start
+        end = (_start_jax if kind == "jax" else _start_torch)(rank, *details, tcp=kind == "tcp")
+        result = runpy.run_path(file)[name](rank, *args)
+        end()
+        pipe.send((True, result))
+    except BaseException:
+        pipe.send((False, traceback.format_exc()))
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _start_torch(rank, size, timeout, folder, port, tcp):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    timeout = timedelta(seconds=timeout)
+    if tcp:
+        listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+        store = dist.TCPStore("127.0.0.1", port, size, rank == 0, timeout, master_listen_fd=listener)
+    else:
+        store = dist.FileStore(str(Path(folder, "store")), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    return lambda: None
+
+
+def _start_jax(rank, size, timeout, folder, port, tcp):
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, size, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    return jax.distributed.shutdown
