@@ -28,7 +28,7 @@ from tensorkeep.transfer.source import ReplacedError, Source
 Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | FileObject[bytes] | io.IOBase
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
-FileWriter: TypeAlias = Callable[[commit.Writable, Meter], None]
+FileWriter: TypeAlias = Callable[[resend.Writable, Meter], None]
 T = TypeVar("T")
 _ATTEMPTS = 5
 _FORMATS = ("tensorkeep", *foreign.FORMATS)
@@ -124,7 +124,7 @@ class Place:
             return partial(self._write_stream, durable)
         return partial(commit.write_file, *self.file(durable=durable))
 
-    def _write_stream(self, durable: bool, written: commit.Writable, meter: Meter) -> None:
+    def _write_stream(self, durable: bool, written: resend.Writable, meter: Meter) -> None:
         with nullcontext(self._file) if self._file is not None else io.FileIO(self.name, "w") as file:
             writer = stream.StreamWriter(file)
             written.write(writer, meter)
@@ -217,7 +217,7 @@ class Place:
         return LocalStore(os.path.realpath(os.path.dirname(manifest)), self._mode)
 
 
-def _write_object(store: Store, name: str, file: commit.Writable, meter: Meter) -> None:
+def _write_object(store: Store, name: str, file: resend.Writable, meter: Meter) -> None:
     """An object appears whole or not at all, and so needs no draft, nor the right to list or delete."""
     resend.put(store, name, file, name, meter)
 

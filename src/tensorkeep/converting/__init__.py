@@ -13,9 +13,9 @@ from tensorkeep.converting.choice import Choice, Request, some
 from tensorkeep.converting.to_safetensors import ModelFolder
 from tensorkeep.errors import FormatError, naming
 from tensorkeep.locations import Location, Place
-from tensorkeep.native.commit import Writable
 from tensorkeep.saving import Save
 from tensorkeep.transfer.progress import Progress, metering
+from tensorkeep.transfer.resend import Writable
 from tensorkeep.transfer.source import Source
 from tensorkeep.tree.patterns import Rename
 

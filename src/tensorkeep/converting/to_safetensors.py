@@ -19,10 +19,10 @@ from tensorkeep.errors import FormatError, LimitError
 from tensorkeep.format import container, header, limits, paths
 from tensorkeep.memory import BLOCK
 from tensorkeep.native import commit, plan
-from tensorkeep.native.commit import Writable
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores.base import Store
 from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.resend import Writable
 from tensorkeep.transfer.sequence import Sequential
 
 LONE = "model.safetensors"

@@ -7,7 +7,7 @@ live writer, or a manifest that could still be the one on disk, needs it. No wri
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from tensorkeep.errors import FormatError, TensorkeepError, quote
 from tensorkeep.format.manifest import DataFile, Manifest
@@ -16,23 +16,15 @@ from tensorkeep.groups.meeting import Meeting
 from tensorkeep.native import folder, index, plan
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.native.plan import FilePlan
-from tensorkeep.stores.base import Draft, Store, Writer
+from tensorkeep.stores.base import Draft, Store
 from tensorkeep.transfer.progress import Meter
+from tensorkeep.transfer.resend import Writable
 from tensorkeep.transfer.snapshot import Staging
 from tensorkeep.tree.encode import Encoded
 
 Job: TypeAlias = Callable[[Meter], object]
 # Commits a folder, which may be a series' step, and returns the names of the data files that this process wrote.
 Saver: TypeAlias = Callable[[Store, Meter, bool], list[str]]
-
-
-class Writable(Protocol):
-    """A file of any format. It may end short of `size` unless that is `exact`."""
-
-    size: int
-    exact: bool
-
-    def write(self, writer: Writer, meter: Meter) -> None: ...
 
 
 def write_file(store: Store, name: str, file: Writable, meter: Meter) -> None:

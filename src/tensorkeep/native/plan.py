@@ -17,7 +17,7 @@ from tensorkeep.format.manifest import MAPPINGS, Blob, Composite, Manifest, Piec
 from tensorkeep.memory import BLOCK, round_up
 from tensorkeep.stores.base import Store, Writer
 from tensorkeep.strides import Shape
-from tensorkeep.transfer import writes
+from tensorkeep.transfer import resend, writes
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.snapshot import Staging
 from tensorkeep.transfer.writes import Run, Written
@@ -61,8 +61,7 @@ class FilePlan:
         writes.write_file(writer, len(self.header), self._runs, self._seal, meter)
 
     def put(self, store: Store, name: str, like: str, meter: Meter) -> None:
-        with store.create(name, self.size, like=like, exact=self.exact) as writer:
-            self.write(writer, meter)
+        resend.put(store, name, self, like, meter)
 
     def _chunk_sizes(self) -> list[int]:
         return [min(CHUNK_BYTES, run.size - at) for run in self._runs for at in range(0, run.size, CHUNK_BYTES)]
