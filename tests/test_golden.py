@@ -1,50 +1,138 @@
-"""Checkpoints of format version 1, which every later release must read. They are never written again."""
+"""Every later release must read the checkpoints in tests/golden, and docs/format.md must be enough to read them."""
 
-import collections
-import datetime
+import ast
+import pathlib
+import re
+import shutil
 
 import numpy as np
 import pytest
+import safetensors
 import torch
 
 import tensorkeep as tk
+from tensorkeep import arrays
+from tensorkeep.tree import table
 
-from support.classes import Config, Point
+from second_reader import files, kinds, values
+from support import classes, golden
 from support.compare import assert_same
+from support.golden import GOLDEN
+from support.jax_devices import assert_same_tree
 from support.process import TESTS
 
-GOLDEN = pytest.mark.parametrize("name", ["v1-file", "v1-folder"])
+pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|experimental|deprecated|invariant checks)")
+
+ALLOWED = [golden.Old, *(value for value in vars(classes).values() if isinstance(value, type))]
+READERS = {"ours": lambda path: tk.load(path, allow=ALLOWED), "second": values.load}
+STATES = {
+    "v1-file": golden.plain,
+    "v1-folder": golden.plain,
+    "v1-compressed": golden.plain,
+    "v1-long-manifest": golden.long_manifest,
+    "v1-ranks": golden.gathered,
+    "v1-ranks-cut": golden.gathered,
+    "v1-windows-path": lambda: pathlib.PureWindowsPath("C:/x"),
+}
+CHECKPOINTS = [*(GOLDEN / name for name in golden.WRITERS if name != "v1-series"), *GOLDEN.glob("v1-series/step-*")]
 
 
-def plain_state():
-    w, flat = torch.arange(12.0).reshape(3, 4), np.arange(10)
-    return {
-        "tensors": [w, w[1], w.bfloat16().T, torch.nn.Parameter(torch.ones(2)), torch.eye(2).to_sparse()],
-        "arrays": [flat[:6], flat[4:], np.arange(3, dtype=">i4"), np.array(["é"]), np.float32(2), np.arange(1200.0)],
-        "scalars": [None, True, 2**70, -0.0, 1j, "\ud800", b"\xff", datetime.date(2026, 12, 25)],
-        "containers": [{(1, "a"): {2}}, collections.Counter("aab"), collections.deque([1], 3), Point(1, 2)],
-        "blobs": ["x" * 17_000, [0.5] * 1024],
-        "object": Config("c"),
+@pytest.fixture(params=READERS)
+def load(request):
+    return READERS[request.param]
+
+
+def comparable(value):
+    """What `assert_same` can compare, in place of each value whose text hides its content or has its address."""
+    if type(value) is list:
+        return [comparable(item) for item in value]
+    if isinstance(value, np.random.Generator):
+        return value.random(3, np.float32), value.spawn(1)[0].random()
+    if isinstance(value, np.random.RandomState):
+        return value.randn(3)
+    if isinstance(value, np.random.BitGenerator):
+        return type(value), value.random_raw(3)
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if isinstance(value, np.ma.MaskedArray):
+        return value.data, value.mask, value.fill_value, value.hardmask
+    if isinstance(value, np.ndarray):
+        return value, dict(value.dtype.metadata or {})
+    if isinstance(value, classes.History):
+        return value, vars(value)
+    if isinstance(value, (golden.Old, classes.Keyworded, classes.Quantized)):
+        return type(value), vars(value), getattr(value, "shape", None)
+    return value
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_it_loads_whole(load, name):
+    assert_same(STATES[name](), load(GOLDEN / name))
+
+
+def test_every_kind_of_value_loads(load):
+    assert_same(comparable([*golden.kinds().values()]), comparable([*load(GOLDEN / "v1-kinds").values()]))
+
+
+def test_jax_arrays_load(load):
+    assert_same_tree(golden.jax_arrays(), load(GOLDEN / "v1-jax"))
+
+
+def test_an_optimizer_follows_its_parameters():
+    target = tk.restore(golden.training("ba", ()), GOLDEN / "v1-optimizer", skip=["opt/param_groups"])
+    assert [target["opt"].state[target["model"][key]]["momentum_buffer"][0] for key in "ab"] == [1, 2]
+
+    second = values.Values(files.Checkpoint.at(GOLDEN / "v1-optimizer"))
+    state, ((node, slots),) = second.root(), second.manifest["optimizers"]
+    assert second.value(node) is state["opt"]
+    for (shape, parameter), name in zip(slots, "ab", strict=True):
+        assert (shape, second.value(parameter) is state["model"][name]) == ([2], True)
+
+
+def test_a_series_has_its_steps_and_metrics(root):
+    steps = files.series(GOLDEN / "v1-series")
+    assert repr({number: dict(sorted(metrics.items())) for number, (_, metrics) in steps.items()}) == repr(
+        {number: dict(sorted(metrics.items())) for number, metrics in golden.METRICS.items()}
+    )
+    with tk.Series(shutil.copytree(GOLDEN / "v1-series", root), keep_best=("loss", "max", 1)) as run:
+        assert (run.steps(), run.best()) == (list(golden.METRICS), 1)
+        for number, (folder, _) in steps.items():
+            assert_same(golden.step(number), run.load(number))
+            assert_same(golden.step(number), values.load(folder))
+
+
+@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: path.name)
+def test_it_verifies_and_has_its_metadata_and_is_safetensors(path):
+    tk.verify(path)
+    expected = {} if path.parent != GOLDEN else {**golden.METADATA, **{"v1-jax": {"format": "flax"}}.get(path.name, {})}
+    with tk.open(path) as opened:
+        assert opened.metadata == files.Checkpoint.at(path).head.users_metadata() == expected
+    for file in path.iterdir() if path.is_dir() else [path]:
+        with safetensors.safe_open(file, "np") as stock:
+            assert sorted(stock.keys()) == sorted(files.File(file).entries)
+
+
+def test_each_kind_is_on_the_page_and_in_a_checkpoint():
+    page = (TESTS.parent / "docs/format.md").read_text("utf-8")
+    rows = re.findall(r"^\| (`.*?) \|", page.partition('**`["composite"')[2].partition("### Many")[0], re.MULTILINE)
+    in_code = {"attributes", *table._KINDS}.union(*(arrays.adapter(name).kinds for name in arrays.FRAMEWORKS))
+    assert in_code == set(re.findall("`(.*?)`", "".join(rows))) == {*kinds.CLOSED, *kinds.NAMED}
+
+    nodes = [node for path in CHECKPOINTS for node in files.Checkpoint.at(path).manifest["nodes"]]
+    assert {(node[0], node[2 if node[0] == "tensor" else 1]) for node in nodes if isinstance(node, list)} == {
+        *(("composite", kind) for kind in (*in_code, "per_rank")),
+        *(("tensor", name) for name in arrays.FRAMEWORKS),
+        *(("scalar", kind) for kind in values.SCALARS),
+        *(("blob", kind) for kind in ("int", "str", "bytes", "bytearray", "list", "tuple")),
     }
 
 
-def run(names, moments=()):
-    model = torch.nn.ParameterDict([(name, torch.zeros(2)) for name in names])
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    for name, value in moments:
-        optimizer.state[model[name]]["momentum_buffer"] = torch.full((2,), value)
-    return {"model": model, "opt": optimizer}
+def test_each_has_its_writer():
+    assert {path.name for path in GOLDEN.iterdir()} == set(golden.WRITERS)
 
 
-@GOLDEN
-def test_it_loads_whole(name):
-    assert_same(plain_state(), tk.load(TESTS / "golden" / name, subtree="plain", allow=[Config]))
-    with tk.open(TESTS / "golden" / name) as checkpoint:
-        assert checkpoint.metadata == {"note": "golden"}
-
-
-@GOLDEN
-def test_its_optimizer_follows_its_parameters(name):
-    """It was saved from run("ab", [("a", 1.0), ("b", 2.0)])."""
-    target = tk.restore(run("ba"), TESTS / "golden" / name, subtree="run", skip=["opt/param_groups"])
-    assert [target["opt"].state[target["model"][key]]["momentum_buffer"][0] for key in "ab"] == [1, 2]
+def test_the_second_reader_imports_nothing_of_ours():
+    for file in (TESTS / "second_reader").glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                assert not re.search(r"\b(tensorkeep|support)\b", ast.unparse(node))
