@@ -1,4 +1,4 @@
-"""The public names, signatures, flags and JSON fields. Later releases may add to tests/public.txt, and never take away."""
+"""The public names, signatures, flags and JSON fields. A release may add to tests/public.txt, but not take away."""
 
 import argparse
 import importlib
@@ -27,12 +27,13 @@ def pinned(start):
 
 def signature(function):
     bare = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature([one for one in bare if one.name != "self"]))
+    text = str(inspect.Signature([one for one in bare if one.name != "self"]))
+    return re.sub(r"<module '(\w+)'.*?>", r"\1", text)
 
 
 def described(name, value):
     if inspect.isclass(value):
-        bases = [base.__name__ for base in value.__bases__ if base is not object]
+        bases = sorted({base.__name__ for base in value.__bases__} - {"object"})
         made_by_users = "__init__" in vars(value) and value not in (tk.Checkpoint, tk.Opaque)
         yield name + (signature(value) if made_by_users else "") + (f" < {', '.join(bases)}" if bases else "")
         for member, inner in sorted(vars(value).items()):

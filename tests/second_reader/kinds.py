@@ -110,7 +110,9 @@ CLOSED = {
     "class": find,
     "attributes": lambda tensor: tensor,
     "numpy.dtype": lambda text: numpy_dtype(json.loads(text)),
-    "numpy.StringDType": lambda coerce, *na: np.dtypes.StringDType(coerce=coerce, **{"na_object": v for v in na}),
+    "numpy.StringDType": lambda coerce, *na: np.dtypes.StringDType(
+        coerce=coerce, **({"na_object": na[0]} if na else {})
+    ),
     "numpy.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
     "numpy.record": lambda dtype, data: np.frombuffer(bytearray(data), dtype)[0],
     "numpy.text": lambda text: (np.str_ if isinstance(text, str) else np.bytes_)(text),
