@@ -4,8 +4,11 @@ Advice only ever changes speed. Where the system takes none, everything else wor
 """
 
 import ctypes
+import gc
 import mmap
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +18,7 @@ Bytes: TypeAlias = NDArray[np.uint8]  # flat and contiguous; NumPy copies these 
 
 BLOCK = 4096  # what direct I/O aligns addresses, offsets and lengths to
 _HUGE_PAGE = 2 << 20
+_WORTH_THE_GIL = 64 << 10
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -37,6 +41,26 @@ def at(start: int, size: int, owner: object) -> Bytes:
     This is how we reach a torch tensor: `.numpy()` would make its storage unresizable for good.
     """
     return np.asarray(_Region(start, size, owner)) if size else np.empty(0, np.uint8)
+
+
+def copy(out: Bytes, data: Bytes) -> None:
+    """A short copy keeps the GIL: handing it to another thread and back would take longer."""
+    if len(data) < _WORTH_THE_GIL:
+        out.data[:] = data.data
+    else:
+        out[:] = data
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While an index of many objects is made. Each pass of Python's collector walks the whole process, in vain."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def address(array: NDArray[Any]) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,10 @@ from tensorkeep.memory import Bytes
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[int | slice, ...]
 
+_REMEMBERED = 256  # a model has very many tensors, of few shapes
 
+
+@lru_cache(_REMEMBERED)
 def c_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for length in reversed(shape):
@@ -21,6 +25,7 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(reversed(strides))
 
 
+@lru_cache(_REMEMBERED)
 def is_c_order(shape: Shape, strides: Shape, itemsize: int) -> bool:
     """Whether the elements lie in C order with no gap. The stride of an axis of one is free."""
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -30,6 +35,7 @@ def is_c_order(shape: Shape, strides: Shape, itemsize: int) -> bool:
     return True
 
 
+@lru_cache(_REMEMBERED)
 def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     """The range of bytes that the elements touch, counted from the first element."""
     if 0 in shape:

@@ -66,7 +66,7 @@ class HostArray(Array):
 
     def fill(self, start: int, out: Bytes) -> None:
         if self.c_order:
-            out[:] = memory.at(self.address + start, len(out), self._owner)
+            memory.copy(out, memory.at(self.address + start, len(out), self._owner))
         else:
             unit = math.gcd(self.dtype.itemsize, 16)
             values, flat = strides.in_units(self.elements(), unit), out.view(f"V{unit}")
@@ -137,6 +137,7 @@ class Mould(NamedTuple):
 
 class Adapter(ABC):
     name: str
+    is_mutable = True
     kinds: Mapping[str, Kind]  # its rows of the closed table, each named "<framework>.<kind>"
 
     @abstractmethod
@@ -145,6 +146,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def supports(self, dtype: DType) -> bool: ...
+
+    def refusal(self, dtype: DType) -> str | None:
+        """Why values of a dtype that it supports would not arrive whole just now."""
+        return None
 
     @abstractmethod
     def empty(self, dtype: DType, shape: Shape, steps: Shape | None = None, device: Any = None) -> Block:
@@ -196,9 +201,7 @@ class Adapter(ABC):
 class ImmutableAdapter(Adapter):
     """For a framework whose arrays have no views and are never written: each is made from its finished boxes."""
 
-    @abstractmethod
-    def refusal(self, dtype: DType) -> str | None:
-        """Why values of a dtype that it supports would not arrive whole just now."""
+    is_mutable = False
 
     @abstractmethod
     def boxes(self, node: Tensor, shape: Shape, device: Any) -> list[Region]:

@@ -1,6 +1,7 @@
 """torch's dense tensors."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class TorchAdapter(Adapter):
             raise UnstorableError(f"its dtype {tensor.dtype} is unknown")
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         node = Tensor(0, self.name, None, device, tensor.requires_grad, type(tensor) is torch.nn.Parameter)
-        shape, steps = tuple(tensor.shape), tuple([step * dtype.itemsize for step in tensor.stride()])
+        shape, steps = tuple(tensor.shape), _in_bytes(tensor.stride(), dtype.itemsize)
         try:
             storage, address = tensor.untyped_storage(), tensor.data_ptr()
         except RuntimeError:
@@ -85,7 +86,7 @@ class TorchAdapter(Adapter):
         where = "meta" if device is not None and torch.device(device).type == "meta" else "cpu"
         try:
             if steps is None:
-                tensor = torch.empty(shape, dtype=_TO_TORCH[dtype], device=where)
+                tensor = torch.empty(size=shape, dtype=_TO_TORCH[dtype], device=where)
             else:
                 steps = tuple(step // dtype.itemsize for step in steps)
                 tensor = torch.empty_strided(shape, steps, dtype=_TO_TORCH[dtype], device=where)
@@ -171,6 +172,11 @@ class TorchAdapter(Adapter):
             torch._C._swap_tensor_impl(tensor, real.requires_grad_(tensor.requires_grad))
         for tensor in sharded:
             torch_shards.follow_shard(tensor)
+
+
+@lru_cache(256)
+def _in_bytes(steps: Shape, itemsize: int) -> Shape:
+    return tuple(step * itemsize for step in steps)
 
 
 def _storage(block: Block) -> torch.UntypedStorage:

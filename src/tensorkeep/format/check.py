@@ -6,6 +6,8 @@ the tree takes work in proportion to the size of the checkpoint.
 
 import math
 from collections import Counter
+from functools import lru_cache
+from itertools import pairwise
 
 from tensorkeep import dtypes, strides
 from tensorkeep.errors import FormatError, LimitError, quote
@@ -36,6 +38,7 @@ def check(manifest: Manifest) -> None:
     check_work(manifest, schedule(manifest.nodes, [manifest.root]))
 
 
+@lru_cache(256)
 def check_shape(dtype: str, shape: strides.Shape) -> int:
     """Return the size of one element, if NumPy and torch can describe such a tensor."""
     try:
@@ -59,7 +62,7 @@ def _check_stored(stored: Stored) -> None:
         return
     if stored.shards or not stored.pieces or stored.pieces[0].start:
         raise malformed("a tensor lacks its first piece")
-    for before, piece in zip(stored.pieces, stored.pieces[1:], strict=False):
+    for before, piece in pairwise(stored.pieces) if len(stored.pieces) > 1 else ():
         if not before.start < piece.start < stored.nbytes or piece.start % PIECE_ALIGNMENT:
             raise malformed("the pieces of a tensor do not tile it")
 
@@ -97,24 +100,25 @@ def _check_nodes(manifest: Manifest) -> None:
     count, tensors = len(manifest.nodes), manifest.tensors
     if manifest.root >= count:
         raise malformed("the root is missing")
-    for node in manifest.nodes:
-        if type(node) is Composite:
-            if len(node.keys) != len(node.values) or max(node.args + node.held(), default=0) >= count:
-                raise malformed("a node refers to one that is missing")
-        elif isinstance(node, (Tensor, Blob)) and node.stored >= len(tensors):
-            raise malformed("a node refers to a tensor that is missing")
-        elif type(node) is Tensor and node.view:
-            _check_view(node.view, tensors[node.stored])
-        elif type(node) is Blob:
-            stored = tensors[node.stored]
+    holders = [node for node in manifest.nodes if type(node) is Tensor or type(node) is Blob]
+    for composite in [node for node in manifest.nodes if type(node) is Composite]:
+        if len(composite.keys) != len(composite.values) or max(composite.args + composite.held(), default=0) >= count:
+            raise malformed("a node refers to one that is missing")
+    users = Counter([node.stored for node in holders])
+    if max(users, default=-1) >= len(tensors):
+        raise malformed("a node refers to a tensor that is missing")
+    for node in [node for node in holders if type(node) is Blob or node.view or node.big_endian]:
+        stored = tensors[node.stored]
+        if type(node) is Blob:
             if len(stored.shape) != 1 or stored.dtype not in scalars.BLOB_DTYPES.get(node.kind, ()):
                 raise malformed("a blob does not fit its tensor")
-    users = Counter(node.stored for node in manifest.nodes if isinstance(node, (Tensor, Blob)))
-    for node in manifest.nodes:  # these are converted as they load, and so must have their bytes to themselves
-        if (type(node) is Blob or (type(node) is Tensor and node.big_endian)) and users[node.stored] > 1:
+        elif node.view:
+            _check_view(node.view, stored)
+            if node.big_endian and node.view.shape != stored.shape:
+                raise malformed("a big-endian array is a view")
+        # These are converted as they load, and so must have their bytes to themselves.
+        if (type(node) is Blob or node.big_endian) and users[node.stored] > 1:
             raise malformed("a blob or a big-endian array shares its bytes")
-        if type(node) is Tensor and node.big_endian and node.view and node.view.shape != tensors[node.stored].shape:
-            raise malformed("a big-endian array is a view")
     for optimizer in manifest.optimizers:
         parameters = [slot.parameter for slot in optimizer.slots if slot.parameter is not None]
         if optimizer.node >= count or not all(p < count and type(manifest.nodes[p]) is Tensor for p in parameters):

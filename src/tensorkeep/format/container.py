@@ -69,9 +69,10 @@ def data_size(entries: Iterable[Entry]) -> int:
     """The bytes that entries cover, which must follow each other with no hole or overlap."""
     end = 0
     for entry in entries:
-        if entry.data_offsets[0] != end or entry.size < 0:
+        start, stop = entry.data_offsets
+        if not end == start <= stop:
             raise malformed("its entries overlap or leave a hole")
-        end = entry.data_offsets[1]
+        end = stop
     return end
 
 

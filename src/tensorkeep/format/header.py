@@ -222,7 +222,7 @@ def _packings(packed: list[tuple[int, int]], entries: dict[str, Entry], chunk_si
 def _share_out(digests: bytes, entries: dict[str, Entry] | dict[str, Packing], chunk_size: int) -> dict[str, bytes]:
     shares, start = {}, 0
     for name, entry in entries.items():
-        stop = start + DIGEST_BYTES * chunk_count(entry.size, chunk_size)
+        stop = start - entry.size // -chunk_size * DIGEST_BYTES
         shares[name], start = digests[start:stop], stop
     if start != len(digests):
         raise container.malformed("it does not have one checksum for each chunk")

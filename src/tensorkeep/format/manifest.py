@@ -4,6 +4,7 @@ Nodes refer to each other by index, which covers shared references, cycles and d
 """
 
 import math
+from functools import lru_cache
 from typing import Annotated, TypeAlias
 
 import msgspec
@@ -52,12 +53,11 @@ class Stored(_Row):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * dtypes.lookup(self.dtype).itemsize
+        return _size(self.dtype, self.shape)
 
     def whole(self) -> "View":
         """All of it, as it lies in its entries."""
-        strides = c_strides(self.shape, dtypes.lookup(self.dtype).itemsize)
-        return View(self.dtype, self.shape, strides)
+        return _whole(self.dtype, self.shape)
 
 
 class View(Struct, array_like=True, frozen=True, gc=False):
@@ -181,6 +181,16 @@ def check_size(size: int) -> None:
             f"the manifest takes {size:,} bytes, and the limit is {limits.MANIFEST_BYTES:,}. "
             "Keep many small values in arrays."
         )
+
+
+@lru_cache(256)
+def _size(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * dtypes.lookup(dtype).itemsize
+
+
+@lru_cache(256)
+def _whole(dtype: str, shape: tuple[int, ...]) -> View:
+    return View(dtype, shape, c_strides(shape, dtypes.lookup(dtype).itemsize))
 
 
 def malformed(reason: str) -> CorruptError:

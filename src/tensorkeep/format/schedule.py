@@ -49,7 +49,7 @@ class _Planner:
                 if depth >= limits.NESTING:
                     raise too_deep()
                 heights[index] = yield self._complete(index, node, depth + 1)
-            tallest = max(tallest, heights[index])
+            tallest = heights[index] if heights[index] > tallest else tallest
         if depth + tallest > limits.NESTING:
             raise too_deep()
         return tallest

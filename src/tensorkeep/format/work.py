@@ -9,7 +9,7 @@ import math
 from tensorkeep import dtypes
 from tensorkeep.errors import LimitError, place
 from tensorkeep.format import limits, paths
-from tensorkeep.format.manifest import DRESSED, Blob, Composite, Manifest, Node, Scalar, Tensor
+from tensorkeep.format.manifest import DRESSED, Blob, Composite, Manifest, Scalar, Tensor
 from tensorkeep.format.schedule import Schedule, too_deep
 
 _SPARE = 1 << 22  # a fraction of a second
@@ -26,11 +26,20 @@ def check_work(manifest: Manifest, plan: Schedule, *, present: int = limits.SIZE
     """`present` bounds the bytes of the stored tensors that are really there."""
     nodes = manifest.nodes
     composites = [(index, node) for index, fill in plan.steps if not fill and type(node := nodes[index]) is Composite]
-    words = {index: _words(manifest, nodes[index]) for index in plan.leaves}
-    held = sum(size for index, size in words.items() if not isinstance(nodes[index], (Tensor, Blob)))
-    held += len(manifest.tensors) + min(present, sum(stored.nbytes for stored in manifest.tensors)) // 8
-    # Dividing a long integer, or comparing it with a decimal, takes quadratic time.
-    words.update({index: size * size for index, size in words.items() if getattr(nodes[index], "kind", "") == "int"})
+    sizes, words = [stored.nbytes for stored in manifest.tensors], {}
+    held = len(sizes) + min(present, sum(sizes)) // 8
+    for index in plan.leaves:
+        leaf = nodes[index]
+        if type(leaf) is Tensor or type(leaf) is Blob:
+            view = leaf.view if type(leaf) is Tensor else None
+            size = math.prod(view.shape) * dtypes.lookup(view.dtype).itemsize if view else sizes[leaf.stored]
+            count = 1 + size // 8
+        else:
+            count = 1 + len(leaf if type(leaf) is str else leaf.data if type(leaf) is Scalar else "") // 8
+            held += count
+        # Dividing a long integer, or comparing it with a decimal, takes quadratic time.
+        is_int = (type(leaf) is Scalar or type(leaf) is Blob) and leaf.kind == "int"
+        words[index] = count * count if is_int else count
     heights: dict[int, int] = {}
     for index, node in composites:
         held += len(node.args) + len(node.held())
@@ -43,7 +52,7 @@ def check_work(manifest: Manifest, plan: Schedule, *, present: int = limits.SIZE
 
     left, classes = _SPARE + _FOR_EACH_WORD * held, set()
     for index, node in composites:
-        left -= sum(words[child] for child in _read_by(node))
+        left -= sum(map(words.__getitem__, _read_by(node)))
         if type(state := None if node.state is None else nodes[node.state]) is Composite:
             left -= len(state.keys)  # each owner of a shared state copies it
         if node.kind == "namedtuple" and (node.name, fields := node.args[: len(node.args) // 2]) not in classes:
@@ -61,11 +70,3 @@ def _read_by(node: Composite) -> tuple[int, ...]:
     if node.name or node.kind in _KEEP_ARGUMENTS:
         return read
     return read + tuple(arg for at, arg in enumerate(node.args) if at != _KEPT_ARGUMENT.get(node.kind))
-
-
-def _words(manifest: Manifest, node: Node) -> int:
-    if type(node) is Tensor and node.view:
-        return 1 + math.prod(node.view.shape) * dtypes.lookup(node.view.dtype).itemsize // 8
-    if isinstance(node, (Tensor, Blob)):
-        return 1 + manifest.tensors[node.stored].nbytes // 8
-    return 1 + len(node.data if type(node) is Scalar else node if type(node) is str else "") // 8

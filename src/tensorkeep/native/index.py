@@ -47,13 +47,13 @@ def extent_of(reader: Reader, found: Header, name: str) -> Extent:
     entry = found.entries.get(name)
     if entry is None:
         raise malformed(f"the entry {quote(name)} is missing")
-    offset, chunk_size = found.size + entry.data_offsets[0], found.description.chunk_size
-    size, bounds = found.packings.get(name, (entry.size, None))
-    if size == entry.size:  # no chunk has shrunk
-        bounds = None
-    elif not name.startswith(paths.RESERVED):
-        raise malformed(f"the entry {quote(name)} is compressed under a tensor's own name")
-    return Extent(paths.entry_path(name), reader, offset, size, chunk_size, found.digests[name], bounds=bounds)
+    (start, stop), path = entry.data_offsets, paths.entry_path(name)
+    extent = Extent(path, reader, found.size + start, stop - start, found.description.chunk_size, found.digests[name])
+    if found.packings and found.packings[name].size != extent.size:  # some chunk has shrunk
+        if not name.startswith(paths.RESERVED):
+            raise malformed(f"the entry {quote(name)} is compressed under a tensor's own name")
+        extent.size, extent.bounds = found.packings[name]
+    return extent
 
 
 def read_manifest(reader: Reader, found: Header) -> Manifest:

@@ -14,7 +14,7 @@ from tensorkeep.format.check import PIECE_ALIGNMENT
 from tensorkeep.format.container import Entry
 from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.format.manifest import MAPPINGS, Blob, Composite, Manifest, Piece, Stored
-from tensorkeep.memory import BLOCK, round_up
+from tensorkeep.memory import BLOCK, collector_paused, round_up
 from tensorkeep.stores.base import Store, Writer
 from tensorkeep.strides import Shape
 from tensorkeep.transfer import resend, writes
@@ -90,6 +90,7 @@ def snapshot(encoded: Encoded, staging: Staging) -> Encoded:
     return encoded._replace(items=[item._replace(content=one) for item, one in zip(encoded.items, copies, strict=True)])
 
 
+@collector_paused()
 def single_file(encoded: Encoded, metadata: dict[str, str], compress: bool = False) -> FilePlan:
     planned = []
     for item, stored in zip(encoded.items, encoded.manifest.tensors, strict=True):
@@ -98,6 +99,7 @@ def single_file(encoded: Encoded, metadata: dict[str, str], compress: bool = Fal
     return file_of(planned, compress, metadata, encoded.manifest)
 
 
+@collector_paused()
 def data_files(
     encoded: Encoded, numbers: Iterable[int], limit: int | None, compress: bool, first_file: int = 0
 ) -> list[FilePlan]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tensorkeep import dtypes
+from tensorkeep import dtypes, memory
 from tensorkeep.errors import CorruptError, FormatError, tensor_at
 from tensorkeep.format import container, paths
 from tensorkeep.format.manifest import PER_RANK, Composite, Manifest, Stored, malformed
@@ -27,10 +27,11 @@ class NativeSource(Source):
 
     def __init__(self, name: str, prefix: Prefix, store: Callable[[], Store]) -> None:
         """`store` gives the folder that the file lies in, should it turn out to be a folder's manifest."""
-        self._header = index.read_header(prefix)
+        with memory.collector_paused():
+            self._header = index.read_header(prefix)
+            self._common = common = index.read_checked_manifest(prefix.reader, self._header)
         super().__init__(name, prefix.reader, self._header.size + self._header.data_size)
         self.metadata, self.identity = self._header.metadata, self._header.checksum
-        self._common = common = index.read_checked_manifest(prefix.reader, self._header)
         self.ranks = len(common.ranks) or 1
         self._files = None
         if common.files:
@@ -59,9 +60,8 @@ class NativeSource(Source):
             if not self._ranks:
                 raise malformed("it has shards, and no files")
             return [self._ranks.joined(tensor)]
-        ends = [*(piece.start for piece in tensor.pieces[1:]), tensor.nbytes]
-        found = []
-        for piece, end in zip(tensor.pieces, ends, strict=True):
+        found, end = [], tensor.nbytes
+        for piece in reversed(tensor.pieces):
             if self._files is None:
                 name, reader, held = "", self.reader, self._header
             else:
@@ -72,7 +72,8 @@ class NativeSource(Source):
                 raise malformed(f"{tensor_at(extent.path)} and its entry differ")
             extent.start, extent.file = piece.start, name
             found.append(extent.check_present())
-        return found
+            end = piece.start
+        return found[::-1]
 
     def close(self) -> None:
         super().close()
@@ -158,4 +159,4 @@ def _no_manifest(name: str, store: Store) -> Exception:
 def _reads_alike(tensor: Stored, name: str, entry: container.Entry) -> bool:
     """Whether a stock reader, which sees the entry alone, gets the same tensor as we do."""
     expected = container.entry_type(dtypes.lookup(tensor.dtype), tensor.shape)
-    return name.startswith(paths.RESERVED) or expected == (entry.dtype, entry.shape)
+    return expected == (entry.dtype, entry.shape) or name.startswith(paths.RESERVED)

@@ -1,10 +1,13 @@
 """Carries out reads: few and large requests, with each chunk checked while it is in the CPU's cache."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from operator import attrgetter
 
 import numpy as np
+from msgspec import Struct
 
 from tensorkeep import memory
 from tensorkeep.errors import CorruptError
@@ -29,7 +32,7 @@ _DISTANT_GAP = 256 << 10
 REFETCHES = 3  # of bytes that fail their checksum, since they may have changed on the way
 
 
-class Read(NamedTuple):
+class Read(Struct, gc=False):
     """Bytes of one chunk, and where they go: into memory as they are, to a function, or nowhere."""
 
     extent: Extent
@@ -38,12 +41,22 @@ class Read(NamedTuple):
     sink: Bytes | Callable[[Bytes], None] | None = None
 
 
+class _Fetch(Struct, gc=False):
+    """A read, with the range of its extent that it needs and where in the file that is."""
+
+    read: Read
+    start: int
+    stop: int
+    low: int
+    high: int
+
+
 @dataclass(slots=True)
 class _Request:
     reader: Reader
     start: int
     stop: int
-    reads: list[Read] = field(default_factory=list)
+    fetches: list[_Fetch] = field(default_factory=list)
 
 
 def cut(extent: Extent, start: int, stop: int, into: Bytes | None = None) -> Iterator[Read]:
@@ -138,7 +151,7 @@ class _Transfer:
                 else:
                     self._on_damage(extent.damaged(0, extent.size))
         if again:
-            reads = (read for request in self._requests for read in request.reads if read.extent in again)
+            reads = (one.read for request in self._requests for one in request.fetches if one.read.extent in again)
             _Transfer(reads, True, Meter(), self._on_damage).run(None, refetches - 1)
 
     def _check_partly_read(self) -> None:
@@ -163,40 +176,40 @@ class _Transfer:
         cached = all(request.reader.is_cached(request.start, request.stop - request.start) for request in sample)
         return workers.cores() if cached else max(_DISK_THREADS, workers.cores())
 
-    def _needed(self, read: Read) -> tuple[int, int]:
-        """The range of its extent that a read must fetch: the whole chunk, to check or to decompress it."""
-        extent = read.extent
-        if extent.bounds is None and not (self._verify and (extent.digests or extent.crc)):
-            return read.start, read.stop
-        start = read.start - read.start % extent.chunk_size
-        return start, min(extent.size, start + extent.chunk_size)
+    def _locate(self, read: Read) -> _Fetch:
+        """It needs its whole chunk, to check or to decompress it."""
+        extent, start, stop = read.extent, read.start, read.stop
+        if extent.bounds is not None or (self._verify and (extent.digests or extent.crc)):
+            start -= start % extent.chunk_size
+            stop = min(extent.size, start + extent.chunk_size)
+        if extent.bounds is None:
+            return _Fetch(read, start, stop, extent.offset + start, extent.offset + stop)
+        self._largest_packed = max(self._largest_packed, stop - start)
+        low, high = extent.bounds[(chunk := start // extent.chunk_size) : chunk + 2]
+        return _Fetch(read, start, stop, extent.offset + low, extent.offset + high)
 
     def _merge(self, reads: Iterable[Read]) -> list[_Request]:
-        by_reader: dict[Reader, list[Read]] = {}
-        for read in reads:
-            extent = read.extent
-            by_reader.setdefault(extent.reader, []).append(read)
-            if extent.bounds:
-                self._largest_packed = max(self._largest_packed, min(extent.size, extent.chunk_size))
+        by_reader: dict[Reader, list[_Fetch]] = defaultdict(list)
+        for fetch in map(self._locate, reads):
+            extent = fetch.read.extent
+            by_reader[extent.reader].append(fetch)
             if extent.crc and extent.crc.chunks is None and self._verify:
-                self._crcs.setdefault(extent, {})[self._needed(read)[0]] = 0
+                self._crcs.setdefault(extent, {})[fetch.start] = 0
         requests: list[_Request] = []
-        for reader, group in by_reader.items():
-            group.sort(key=lambda read: _in_file(read.extent, read.start, read.stop)[0])
+        for reader, fetches in by_reader.items():
             last, last_is_large = None, False
-            gap = _DISTANT_GAP if reader.distant else _LARGEST_GAP
-            for read in group:
-                low, high = self._needed(read)
-                start, stop = _in_file(read.extent, low, high)
-                large = high - low >= _ALONE_FROM and not reader.distant
+            gap, alone_from = (_DISTANT_GAP, math.inf) if reader.distant else (_LARGEST_GAP, _ALONE_FROM)
+            for fetch in sorted(fetches, key=attrgetter("low")):
+                low, high, large = fetch.low, fetch.high, fetch.stop - fetch.start >= alone_from
                 if last is None or not (
-                    start < last.stop
-                    or (not (large or last_is_large) and start - last.stop <= gap and stop - last.start <= CHUNK_BYTES)
+                    low < last.stop
+                    or (not (large or last_is_large) and low - last.stop <= gap and high - last.start <= CHUNK_BYTES)
                 ):
-                    last, last_is_large = _Request(reader, start, stop), large
+                    last, last_is_large = _Request(reader, low, high), large
                     requests.append(last)
-                last.stop = max(last.stop, stop)
-                last.reads.append(read)
+                if high > last.stop:
+                    last.stop = high
+                last.fetches.append(fetch)
         return requests
 
     def _serve(self, request: _Request) -> tuple[int, list[CorruptError]]:
@@ -211,10 +224,9 @@ class _Transfer:
     def _fetch(self, request: _Request) -> tuple[int, list[CorruptError]]:
         reader, start, size = request.reader, request.start, request.stop - request.start
         direct = reader.prefers_direct(start, size)
-        extent, low, high, sink = request.reads[0]
-        whole = (low, high) == self._needed(request.reads[0])
-        if len(request.reads) == 1 and isinstance(sink, np.ndarray) and whole:
-            if low == 0 or high == extent.size:
+        first, sink = request.fetches[0], request.fetches[0].read.sink
+        if len(request.fetches) == 1 and isinstance(sink, np.ndarray) and len(sink) == first.stop - first.start:
+            if first.start == 0 or first.stop == first.read.extent.size:
                 memory.prefault(sink)  # huge pages rarely cover the two ends of a tensor
             if not direct and len(sink) == size:
                 return size, self._deliver(request, sink[: reader.read(start, sink)], in_place=True)
@@ -229,19 +241,18 @@ class _Transfer:
         found = []
         checked, damage, chunk = None, None, data
         scratch = self._scratch.take() if self._codec else None
-        for read in request.reads:
+        for fetch in request.fetches:
+            read, start, stop, low, high = fetch.read, fetch.start, fetch.stop, fetch.low, fetch.high
             extent, sink = read.extent, None if in_place else read.sink
-            start, stop = self._needed(read)
             if checked != (extent, start, stop):
                 checked, damage = (extent, start, stop), None
-                low, high = _in_file(extent, start, stop)
                 chunk = data[low - request.start : high - request.start]
                 if len(chunk) < high - low:
                     damage = extent.cut_short()
                 elif len(chunk) < stop - start:
                     assert self._codec and scratch is not None
                     packed, chunk = chunk, scratch[: stop - start]
-                    if isinstance(sink, np.ndarray) and len(sink) == len(chunk) and len(request.reads) == 1:
+                    if isinstance(sink, np.ndarray) and len(sink) == len(chunk) and len(request.fetches) == 1:
                         chunk, sink = sink, None
                     damage = None if self._codec.unpack(packed, chunk) else extent.damaged(start, stop)
                 if damage := damage or self._check(extent, start, stop, chunk):
@@ -249,7 +260,7 @@ class _Transfer:
             if damage or sink is None:
                 continue
             if isinstance(sink, np.ndarray):
-                sink[:] = chunk[read.start - start : read.stop - start]
+                memory.copy(sink, chunk[read.start - start : read.stop - start])
             else:
                 sink(chunk[read.start - start : read.stop - start])
         if scratch is not None:
@@ -272,11 +283,3 @@ class _Transfer:
         for damage in result[1]:
             self._on_damage(damage)
         self._meter.advance(result[0])
-
-
-def _in_file(extent: Extent, start: int, stop: int) -> tuple[int, int]:
-    """Where a range of an extent lies. If that is compressed, the range is one chunk."""
-    if extent.bounds is not None:
-        chunk = start // extent.chunk_size
-        start, stop = extent.bounds[chunk : chunk + 2]
-    return extent.offset + start, extent.offset + stop

@@ -23,7 +23,7 @@ class Copy(Content):
         self.nbytes = len(data)
 
     def fill(self, start: int, out: Bytes) -> None:
-        out[:] = self.data[start : start + len(out)]
+        memory.copy(out, self.data[start : start + len(out)])
 
 
 class Staging:

@@ -1,10 +1,12 @@
 """Builds values from checked nodes. Outside the closed table, only what the caller permits is called."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-from tensorkeep import arrays, dtypes
+from tensorkeep import arrays, dtypes, memory
 from tensorkeep.arrays.lazy import Lazy
 from tensorkeep.dtypes import DType
 from tensorkeep.errors import (
@@ -69,7 +71,8 @@ class Builder:
         """The values of `roots`. `wants` overrides the options for single tensors."""
         plan = schedule(self._nodes, roots)
         steps = [step for step in plan.steps if step[0] not in self.values]
-        self._build_leaves(plan, wants or {})
+        with memory.collector_paused():
+            self._build_leaves(plan, wants or {})
         for index, fill in steps:
             node = self._nodes[index]
             assert type(node) is Composite
@@ -100,10 +103,9 @@ class Builder:
         options = self._options
         loading = Loading(self._source, verify=options.verify, mmap=options.mmap)
         inside = inside_objects(self._nodes, plan) if options.dtype or options.framework else set()
-        for index in plan.leaves:
-            node = self._nodes[index]
-            if index in self.values:
-                continue
+        leaves = [(index, self._nodes[index]) for index in plan.leaves if index not in self.values]
+        users = Counter([node.stored for _, node in leaves if type(node) is Tensor])
+        for index, node in leaves:
             if type(node) is Blob:
                 loading.blob(index, node)
             elif type(node) is not Tensor:
@@ -111,13 +113,14 @@ class Builder:
             elif options.opened:
                 self.values[index] = options.opened.lazy(index)
             else:
-                loading.tensor(index, node, wants.get(index) or self._want(node, inside=index in inside))
+                add = loading.lone_tensor if users[node.stored] == 1 else loading.tensor
+                add(index, node, wants.get(index) or self._want(node, inside=index in inside))
         self.values.update(loading.run(options.meter))
 
     def _want(self, node: Tensor, *, inside: bool) -> Want:
         options, framework = self._options, node.framework
         if not (options.framework or options.dtype or options.device):
-            return Want(arrays.adapter(framework))
+            return _as_saved(framework)
         view = self._source.manifest.view(node)
         saved = dtypes.lookup(view.dtype)
         if options.framework == "numpy" or (
@@ -236,6 +239,11 @@ def inside_objects(nodes: Sequence[Node], plan: Schedule) -> set[int]:
             if type(child := nodes[index]) is Composite:
                 pending += child.args + child.held()
     return inside
+
+
+@cache
+def _as_saved(framework: str) -> Want:
+    return Want(arrays.adapter(framework))
 
 
 def _listed(names: Iterable[str]) -> str:

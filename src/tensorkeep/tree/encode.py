@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tensorkeep import arrays, trampoline
+from tensorkeep import arrays, memory, trampoline
 from tensorkeep.arrays import jax_trees, scattered, torch_modules
-from tensorkeep.arrays.base import Array, UnstorableError
+from tensorkeep.arrays.base import Adapter, Array, UnstorableError
 from tensorkeep.arrays.lazy import MadeArray
 from tensorkeep.errors import UnsupportedError, place, printable
 from tensorkeep.format import limits, paths, scalars
@@ -75,6 +75,7 @@ def encode_rank(state: Any) -> RankState:
     return RankState(common, encode(encoder.own), broadcast)
 
 
+@memory.collector_paused()
 def _encode(encoder: "_Encoder", state: Any) -> Encoded:
     (root,) = trampoline.run(encoder.visit([state], 0, plain=not encoder.as_objects))
     encoder.refuse_failures(root)
@@ -105,6 +106,7 @@ class _Encoder:
         self._optimizers: list[tuple[Any, list[Any]]] = []
         self._lazies: list[StoredLazy] = []
         self._set_order = SetOrder()
+        self._tensor_types: dict[type, Adapter] = {}  # those that have been met as plain tensors
 
     def visit(
         self, values: Sequence[Any], depth: int, *, plain: bool, in_pytree: bool = False
@@ -113,8 +115,12 @@ class _Encoder:
         indices = []
         for value in values:
             try:
+                index = self._scalar(value) if type(value) in _SCALARS else self._plain_tensor(value)
+                if index is not None:
+                    indices.append(index)
+                    continue
                 within = in_pytree
-                if plain and type(value) not in _SCALARS:
+                if plain:
                     if self._distributed and stateful.is_per_rank(value):
                         indices.append(self._stand_in(value))
                         continue
@@ -188,6 +194,20 @@ class _Encoder:
         self.nodes.append(node)
         return len(self.nodes) - 1
 
+    def _plain_tensor(self, value: Any) -> int | None:
+        """A short way for the usual leaf, of which a state may have 100,000."""
+        adapter = self._tensor_types.get(type(value))
+        try:
+            found = adapter.split(value) if adapter and id(value) not in self._by_identity else None
+        except Exception:  # the long way says what is wrong with it
+            return None
+        if not isinstance(found, Array):
+            return None
+        self._alive.append(value)
+        index = self._by_identity[id(value)] = self._add(None)
+        self._arrays[index] = found
+        return index
+
     def _stand_in(self, value: Any) -> int:
         if id(value) not in self._by_identity:
             self._by_identity[id(value)] = self._add(None)
@@ -199,7 +219,7 @@ class _Encoder:
         inexact = cls is float or cls is complex
         key: Any = (cls, scalars.encode(value).data if inexact else value)
         index = self._by_value.get(key)
-        if index is None:
+        if index is None and not (cls is str and len(value) <= blobs.LONGEST_INLINE):
             index = self._blob(value)
         if index is None:
             as_is = paths.is_utf8(value) if cls is str else abs(value) <= scalars.JSON_INT if cls is int else False
@@ -252,9 +272,11 @@ class _Encoder:
         elif type(value) is bytearray:
             index = self._add(scalars.encode(value))
         else:
-            found = self._scattered(value) or table.split(value)
+            found = (shared := self._scattered(value)) or table.split(value)
             if isinstance(found, Form):
                 return found
+            if not shared and (adapter := arrays.owner_of(value)) and adapter.is_mutable:
+                self._tensor_types[type(value)] = adapter
             index = self._add(None)
             self._arrays[index] = found
             if isinstance(value, StoredLazy):

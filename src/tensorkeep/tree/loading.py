@@ -30,6 +30,7 @@ from tensorkeep.tree import blobs
 # A view that its framework cannot express is copied. These keep a small file from claiming vast copies.
 _SPARE_FOR_COPIES = 64 << 20
 _COPIES_OF_EACH_BYTE = 8
+_LARGEST_SMALL = 1 << 20
 
 
 class Want(NamedTuple):
@@ -64,6 +65,22 @@ class Loading:
         if self._mmap and not isinstance(want.adapter, ImmutableAdapter):
             self._mutable.add(node.stored)
         self._groups.setdefault((node.stored, want.cast, want.device), []).append(_User(key, node, want))
+
+    def lone_tensor(self, key: int, node: Tensor, want: Want) -> None:
+        """One that shares its bytes with no other. Most are plain as well, and a state may have 100,000 of them."""
+        adapter, stored = want.adapter, self._source.manifest.tensors[node.stored]
+        is_plain = not (want.cast or want.device is not None or node.view or node.big_endian or stored.strides)
+        if self._mmap or not is_plain or stored.nbytes > _LARGEST_SMALL or not adapter.is_mutable:
+            self.tensor(key, node, want)
+            return
+        extents, dtype = self._source.extents(node.stored), dtypes.lookup(stored.dtype)
+        if len(extents) > 1 or type(extents[0]) is not Extent or not 0 < stored.nbytes <= extents[0].chunk_size:
+            self.tensor(key, node, want)
+            return
+        check_dtype(extents, adapter, dtype)
+        data, tensor = adapter.empty(dtype, stored.shape)
+        self._reads.append(reads.Read(extents[0], 0, len(data), data))
+        self._values[key] = _dressed(adapter, tensor, node)
 
     def blob(self, key: int, node: Blob) -> None:
         stored = self._source.manifest.tensors[node.stored]
@@ -254,10 +271,10 @@ class Loading:
         for user, view in users:
             adapter = user.want.adapter
             try:
-                self._values[user.key] = adapter.dress(block.owner if own else adapter.view(block, view), user.node)
+                tensor = block.owner if own else adapter.view(block, view)
             except (RuntimeError, ValueError, TypeError):
-                raise malformed(f"a tensor that {adapter.name} cannot make") from None
-            own = False
+                raise _unmakeable(adapter) from None
+            self._values[user.key], own = _dressed(adapter, tensor, user.node), False
 
     def _allocate(
         self, extents: list[Extent], want: Want, dtype: DType, shape: strides.Shape, steps: strides.Shape | None
@@ -301,8 +318,19 @@ def check_dtype(extents: list[Extent], adapter: Adapter, dtype: DType) -> None:
             f"{tensor_at(extents[0].path)} has the dtype {quote(dtype.label)}, which the installed "
             f"{adapter.name} lacks. Load it with {others}, or leave it out with only=."
         )
-    if isinstance(adapter, ImmutableAdapter) and (refusal := adapter.refusal(dtype)):
+    if refusal := adapter.refusal(dtype):
         raise UnsupportedError(f'{tensor_at(extents[0].path)} {refusal}, or load it with framework="numpy".')
+
+
+def _dressed(adapter: Adapter, tensor: Any, node: Tensor) -> Any:
+    try:
+        return adapter.dress(tensor, node)
+    except (RuntimeError, ValueError, TypeError):
+        raise _unmakeable(adapter) from None
+
+
+def _unmakeable(adapter: Adapter) -> Exception:
+    return malformed(f"a tensor that {adapter.name} cannot make")
 
 
 def _itemsize(view: View) -> int:

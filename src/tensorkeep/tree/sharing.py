@@ -87,6 +87,8 @@ def _meet(one: Any, other: Any) -> bool:
 
 def _store(arrays: Sequence[Array], group: list[int]) -> Storing:
     first = arrays[group[0]]
+    if len(group) == 1 and first.c_order:
+        return _store_own_elements(first, group)
     if all(arrays[position].geometry == first.geometry for position in group[1:]):
         low, high = first.bounds()
         if first.space is None or not first.has_span or first.nbytes <= max(high - low, _LARGEST_WRITTEN_OUT):
