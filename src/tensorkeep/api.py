@@ -37,6 +37,7 @@ def save(
     io: IO = "auto",
     storage_options: StorageOptions = None,
     group: Any = None,
+    pinned: bool | None = None,
 ) -> None:
     """Save a state. A path is replaced in one step, and holds either the old checkpoint or the new one.
 
@@ -53,6 +54,7 @@ def save(
         storage_options: Settings for an object store, beyond its standard environment variables.
         group: A torch process group, or "jax". Every rank of it must make the call, and writes its own part of
             one folder. An error on one rank is raised on all.
+        pinned: Copy CUDA tensors through pinned memory, on side streams. By default they take a plain copy.
 
     Raises:
         UnsupportedError: A value cannot be stored. Nothing has been written.
@@ -71,7 +73,7 @@ def save(
             storage_options=storage_options,
         )
         with naming(job.name):
-            job.run(encode(state)) if group is None else job.run_with(meeting, state)
+            job.run(encode(state, pinned=bool(pinned))) if group is None else job.run_with(meeting, state, bool(pinned))
 
 
 def save_async(
@@ -86,6 +88,7 @@ def save_async(
     io: IO = "auto",
     storage_options: StorageOptions = None,
     group: Any = None,
+    pinned: bool | None = None,
 ) -> "Future[None]":
     """Copy a state, and save the copy on a thread. The options are those of `save`.
 
@@ -104,7 +107,9 @@ def save_async(
             storage_options=storage_options,
         )
         with naming(job.name):
-            return job.start(encode(state)) if group is None else job.start_with(meeting, state)
+            if group is None:
+                return job.start(encode(state, pinned=bool(pinned)))
+            return job.start_with(meeting, state, bool(pinned))
 
 
 def load(
@@ -125,6 +130,7 @@ def load(
     io: IO = "auto",
     storage_options: StorageOptions = None,
     group: Any = None,
+    pinned: bool | None = None,
 ) -> Any:
     """Load a state as it was saved: types, key order, bits, strides and ties.
 
@@ -145,6 +151,7 @@ def load(
         io: "direct" bypasses the page cache where the mount allows it, and "buffered" never does.
         storage_options: Settings for an object store, beyond its standard environment variables.
         group: A torch process group, or "jax". Each rank loads the whole state, with its own `PerRank` values.
+        pinned: Copy CUDA tensors through pinned memory, on side streams. By default they take a plain copy.
 
     Raises:
         CorruptError: The checkpoint is damaged.
@@ -169,7 +176,7 @@ def load(
         if rename is not None:
             selection.rename(rename)
         with metering(progress, "loading") as meter:
-            options = Options(permit, framework, target_dtype, target_device, mmap, verify, meter)
+            options = Options(permit, framework, target_dtype, target_device, mmap, verify, meter, bool(pinned))
             builder = Builder(opened, selection.nodes, selection.root, options)
             (state,) = builder.build([selection.root])
         builder.warn_of_opaque()
@@ -193,6 +200,7 @@ def restore(
     io: IO = "auto",
     storage_options: StorageOptions = None,
     group: Any = None,
+    pinned: bool | None = None,
 ) -> T:
     """Fill `target` in place from a checkpoint, and return it. What is immutable in it is rebuilt.
 
@@ -211,6 +219,7 @@ def restore(
         storage_options: Settings for an object store, beyond its standard environment variables.
         group: A torch process group, or "jax". Every rank of it must make the call, and reads only its own part.
             An error on one rank is raised on all.
+        pinned: Copy CUDA tensors through pinned memory, on side streams. By default they take a plain copy.
 
     Raises:
         MismatchError: The target does not fit. It lists every difference, and nothing has changed.
@@ -229,7 +238,7 @@ def restore(
         if subtree is None and not globs:
             opened.check_length()
         with metering(progress, "restoring") as meter:
-            options = Options(permit, dtype=target_dtype, meter=meter)
+            options = Options(permit, dtype=target_dtype, meter=meter, pinned=bool(pinned))
             return restoring.restore(
                 target, opened, options, meeting, subtree=subtree, skip=globs, rename=rename, strict=strict
             )

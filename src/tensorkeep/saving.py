@@ -54,29 +54,29 @@ class Save:
                 copied = plan.snapshot(encoded, Staging())
             return background.LONE.start(partial(self._write, self._plan(copied)), self.name, self._place.identity())
 
-    def run_with(self, meeting: Meeting, state: Any) -> None:
+    def run_with(self, meeting: Meeting, state: Any, pinned: bool) -> None:
         """As one of several ranks."""
         background.LONE.settle(only=self._place.identity())
-        self._write(self._plan_folder(self._share(meeting, state)))
+        self._write(self._plan_folder(self._share(meeting, state, pinned)))
 
-    def start_with(self, meeting: Meeting, state: Any) -> "Future[None]":
+    def start_with(self, meeting: Meeting, state: Any, pinned: bool) -> "Future[None]":
         def write() -> None:
             with shared.meeting:
                 self._write(job)
 
         with background.LONE.turn():
-            shared = self._share(meeting, state)
+            shared = self._share(meeting, state, pinned)
             shared.snapshot(Staging())
             job = self._plan_folder(shared)
             meeting.agree("a save's snapshot")
             return background.LONE.start(write, self.name, self._place.identity())
 
-    def _share(self, meeting: Meeting, state: Any) -> commit.FolderState:
+    def _share(self, meeting: Meeting, state: Any, pinned: bool) -> commit.FolderState:
         if not self._is_path:
             raise ValueError("with group=, a save makes a folder, and so needs the path of one")
         if meeting.rank == 0 and self._place.kind(to_write=True) not in ("folder", "missing"):
             raise FormatError("this is a file, and a save with group= would make it a folder. Use a new path.")
-        return SharedState(meeting, state)
+        return SharedState(meeting, state, pinned)
 
     def _plan_folder(self, state: commit.FolderState) -> commit.Job:
         files = plan.data_files(state.encoded, range(len(state.encoded.items)), self._limit, self._compress)

@@ -14,6 +14,7 @@ from tensorkeep.format.forms import Form, Kind
 from tensorkeep.format.manifest import Tensor, View
 from tensorkeep.memory import Bytes
 from tensorkeep.strides import Shape
+from tensorkeep.transfer.ferry import Ferries, Ferry
 from tensorkeep.transfer.writes import Content
 
 HOST = "host"
@@ -90,7 +91,7 @@ def host_bytes(buffer: Any) -> HostArray:
 class Block(NamedTuple):
     """Memory that loaded tensors lie in."""
 
-    data: Bytes  # empty once it has left the host
+    data: Bytes  # empty if it is on a device
     owner: Any = None  # the framework's tensor that has this memory, if one does
 
 
@@ -153,7 +154,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def empty(self, dtype: DType, shape: Shape, steps: Shape | None = None, device: Any = None) -> Block:
-        """An ordinary tensor with memory of its own: on the host, unless `device` holds no values."""
+        """An ordinary tensor with memory of its own. With no `device`, that is on the host."""
 
     @abstractmethod
     def can_view(self, view: View) -> bool: ...
@@ -169,8 +170,13 @@ class Adapter(ABC):
         """The device that a caller means, checked before anything is read. None is the host."""
         return None
 
-    def move(self, block: Block, device: Any) -> Block:
-        return block
+    def upload(self, tensor: Any, box: strides.Box, data: Bytes, *, wait: bool) -> None:
+        """Give a box of a tensor that the host cannot write the values in `data`."""
+        raise NotImplementedError
+
+    def route(self, tensor: Any, ferries: Ferries) -> tuple[Ferry, Hashable] | None:
+        """The ferry that expects a tensor's device, and that device. None if it has no ferry."""
+        return None
 
     @abstractmethod
     def target(self, value: Any) -> Array | None:

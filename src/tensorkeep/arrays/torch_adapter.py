@@ -1,32 +1,32 @@
 """torch's dense tensors."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from tensorkeep import dtypes, memory, strides
-from tensorkeep.arrays import torch_kinds, torch_shards
+from tensorkeep.arrays import torch_devices, torch_kinds, torch_shards
 from tensorkeep.arrays.base import Adapter, Array, Block, HostArray, UnstorableError
 from tensorkeep.dtypes import DType
 from tensorkeep.format.forms import Form
 from tensorkeep.format.manifest import Tensor, View
 from tensorkeep.memory import Bytes
 from tensorkeep.strides import Shape
+from tensorkeep.transfer.ferry import Crossing, Ferries, Ferry
 from tensorkeep.transfer.writes import Content
 
 _TO_TORCH = {dtype: getattr(torch, name) for name, dtype in dtypes.NAMED.items() if hasattr(torch, name)}
 _FROM_TORCH = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _NO_DATA = np.empty(0, np.uint8)
 
 
 class _CopiedArray(Array):
     """A tensor whose values only torch can give: on a device, or with a pending conjugation or negation.
 
-    It is copied a chunk at a time on the caller's thread, and so after the work queued on its stream.
+    Without a ferry, it is copied a chunk at a time on the caller's thread, after the work queued there.
     """
 
     any_thread = False
@@ -38,14 +38,15 @@ class _CopiedArray(Array):
         self._tensor = tensor.detach()
 
     def fill(self, start: int, out: Bytes) -> None:
-        # torch has no copy for its rarer dtypes, but every device can copy integers.
-        values = self._tensor if self._pending else self._tensor.view(_SAME_SIZE[self.dtype.itemsize])
-        flat = torch.frombuffer(out, dtype=values.dtype)
-        first = start // self.dtype.itemsize
-        for box in strides.boxes(self.shape, first, first + len(flat)):
-            part = values[box]
-            flat[: part.numel()].view(part.shape).copy_(part)
-            flat = flat[part.numel() :]
+        if self.crossing:
+            self.crossing.fill(start, out)
+        else:
+            torch_devices.download(self._tensor, start, out)
+
+    def use(self, ferries: Ferries) -> None:
+        if route := ADAPTER.route(self._tensor, ferries):
+            self.crossing = Crossing(*route, partial(torch_devices.download, self._tensor, wait=False))
+            self.any_thread = True
 
     def span(self, low: int, high: int) -> Content:
         return ADAPTER.describe(torch_kinds.over(self._tensor.untyped_storage(), torch.uint8, low, (high - low,), (1,)))
@@ -82,8 +83,9 @@ class TorchAdapter(Adapter):
         return dtype in _TO_TORCH
 
     def empty(self, dtype: DType, shape: Shape, steps: Shape | None = None, device: Any = None) -> Block:
-        # Named, so that neither `torch.set_default_device` nor `with torch.device(...)` has a say.
-        where = "meta" if device is not None and torch.device(device).type == "meta" else "cpu"
+        where = (
+            device or "cpu"
+        )  # named, so that neither `torch.set_default_device` nor `with torch.device(...)` has a say
         try:
             if steps is None:
                 tensor = torch.empty(size=shape, dtype=_TO_TORCH[dtype], device=where)
@@ -91,8 +93,10 @@ class TorchAdapter(Adapter):
                 steps = tuple(step // dtype.itemsize for step in steps)
                 tensor = torch.empty_strided(shape, steps, dtype=_TO_TORCH[dtype], device=where)
         except RuntimeError as error:
+            if device and device.type != "meta":
+                raise  # torch's own error for a full device says more
             raise MemoryError(str(error)) from None
-        if where == "meta":
+        if device:
             return Block(_NO_DATA, tensor)
         storage = tensor.untyped_storage()
         return Block(memory.at(tensor.data_ptr(), storage.nbytes(), storage), tensor)
@@ -115,9 +119,16 @@ class TorchAdapter(Adapter):
             raise ValueError(f"torch cannot use device={given!r} here: {str(error).splitlines()[0]}") from None
         return None if device.type == "cpu" else device
 
-    def move(self, block: Block, device: Any) -> Block:
-        storage = _storage(block)
-        return Block(_NO_DATA, torch_kinds.over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).to(device))
+    def upload(self, tensor: Any, box: strides.Box, data: Bytes, *, wait: bool) -> None:
+        torch_devices.upload(tensor, box, data, wait=wait)
+
+    def route(self, tensor: Any, ferries: Ferries) -> tuple[Ferry, Hashable] | None:
+        streams = torch_devices.STREAMS.get(tensor.device.type)
+        if streams is None:
+            return None
+        ferry = ferries.setdefault(streams, Ferry(streams))
+        ferry.expect(tensor.device)
+        return ferry, tensor.device
 
     def target(self, value: Any) -> Array | None:
         return self.describe(value) if torch_kinds.is_dense(value, subclasses=True) else None
@@ -153,7 +164,7 @@ class TorchAdapter(Adapter):
 
         sharded = list(filter(torch_shards.is_dtensor, aliases))
         aliases = [*aliases, *map(torch_shards.local_of, sharded)]
-        devices = {origin(torch_shards.local_of(one))[0]: one.device_mesh.device_type for one in sharded}
+        types = {origin(torch_shards.local_of(one))[0]: one.device_mesh.device_type for one in sharded}
         bare = {id(tensor): tensor for tensor in tensors if tensor.is_meta}
         wanted = set(map(origin, bare.values()))
         dense = (alias for alias in aliases if torch_kinds.is_dense(alias, subclasses=True))
@@ -161,8 +172,8 @@ class TorchAdapter(Adapter):
         # All the old storages stay alive meanwhile, since their addresses tell them apart.
         old = [tensor.untyped_storage() for tensor in bare.values()]
         sizes = {storage._cdata: storage.nbytes() for storage in old}
-        blocks = {key: self.empty(dtypes.BYTE, (size,)) for key, size in sizes.items()}
-        blocks.update({key: self.move(blocks[key], devices[key]) for key in sizes if devices.get(key, "cpu") != "cpu"})
+        devices = {key: self.device(types.get(key, "cpu")) for key in sizes}
+        blocks = {key: self.empty(dtypes.BYTE, (size,), None, devices[key]) for key, size in sizes.items()}
         for tensor in bare.values():
             key, offset = origin(tensor)
             memory.prefer_huge_pages(blocks[key].data)

@@ -24,13 +24,13 @@ class SharedState(commit.FolderState):
 
     _coordinator: Coordinator  # on rank 0
 
-    def __init__(self, meeting: Meeting, state: Any) -> None:
+    def __init__(self, meeting: Meeting, state: Any, pinned: bool = False) -> None:
         def coordinate(all_said: list[Message]) -> bytes:
             self._coordinator = Coordinator(all_said)
             return self._coordinator.assignment()
 
         self.meeting = meeting
-        encoded = encode_rank(state)
+        encoded = encode_rank(state, pinned=pinned)
         said = messages.describe(encoded)
         assignment = meeting.agree("a save's start", lambda: said, coordinate)
         self._share = Share(encoded, said, assignment, meeting.rank, meeting.size)

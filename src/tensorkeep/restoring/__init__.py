@@ -57,7 +57,7 @@ def restore(
     meeting.agree("a restore's match")
 
     try:
-        plan.fills.run(options.meter)
+        plan.fills.run(options.meter, pinned=options.pinned)
     except CorruptError as error:  # as a plain one, so that nobody starts again on a changed target
         raise CorruptError(f"{error} The target may be partly written: do not train on it.") from None
     meeting.agree("a restore's reading")  # since `load_state_dict` may be a collective itself

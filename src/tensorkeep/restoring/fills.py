@@ -19,6 +19,7 @@ from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import Source
 from tensorkeep.tree import sharing
 from tensorkeep.tree.loading import Loading, Want
+from tensorkeep.tree.uploads import Upload
 
 
 class Fill(NamedTuple):
@@ -98,16 +99,18 @@ class Fills:
         self._fills = [fill for fill in self._fills if fits(fill.path, fill.node, fill.cast)]
         self._remakes = [one for one in self._remakes if fits(one.path, one.node, one.want.cast)]
 
-    def run(self, meter: Meter | None) -> None:
+    def run(self, meter: Meter | None, *, pinned: bool) -> None:
         aliases = self._aliases + [t for module in self.modules.values() for _, t in torch_modules.own_tensors(module)]
         if bare := [fill for fill in self._fills if fill.array.node.device == "meta"]:
             bare[0].adapter.give_memory([fill.tensor for fill in bare], aliases)
-        loading, staged = Loading(self._source), {}
+        loading, staged = Loading(self._source, pinned=pinned), {}
         for key, (_, tensor, adapter, _, node, cast) in enumerate(self._fills):
             array, view = adapter.target(tensor), self._source.manifest.view(node)
             if isinstance(array, HostArray) and not array.node.big_endian:
                 adapter.mark_written(tensor)
                 loading.into(node.stored, view, array.elements(), cast)
+            elif adapter.name == "torch":
+                loading.onto(Upload(node.stored, view, cast, adapter, tensor))
             else:
                 loading.copy(key, Tensor(node.stored, adapter.name), view, Want(adapter, cast))
                 staged[key] = (tensor, adapter)

@@ -49,6 +49,7 @@ class Series:
         storage_options: As for `tensorkeep.save`.
         group: A torch process group, or "jax". Every rank must then make each call that saves or loads, and each
             call of `stop_requested`. The metrics are rank 0's.
+        pinned: As for `tensorkeep.save`. The snapshot of `save_async` is then pinned too.
     """
 
     def __init__(
@@ -64,11 +65,13 @@ class Series:
         io: IO = "auto",
         storage_options: StorageOptions = None,
         group: Any = None,
+        pinned: bool | None = None,
     ) -> None:
         place = Place(os.fspath(root), "write", io, storage_options)
         self._name, self._root = place.name, place.resolved()
         self._group = None if group is None else group_of(group)
         self._access: dict[str, Any] = {"io": io, "storage_options": storage_options, "group": self._group}
+        self._pinned = bool(pinned)
         self._steps = Steps(place.folder())
         self._retention = Retention(keep_last, keep_every, keep_best)
         self._writer = Writer(self._steps, self._retention, compress, reuse, group_of(self._group))
@@ -200,7 +203,10 @@ class Series:
         with Meeting(group_of(self._group)) as meeting:
             step, values = _step_number(step), recordable(metrics)
             with self._lane.turn(), naming(self._name):
-                agreed = WholeState(encode(state)) if self._group is None else SharedState(meeting, state)
+                if self._group is None:
+                    agreed: FolderState = WholeState(encode(state, pinned=self._pinned))
+                else:
+                    agreed = SharedState(meeting, state, self._pinned)
                 yield self._writer.admit(step, agreed, values, rewind), agreed
         self._tell()  # last, since a warning may be raised as an error
 
@@ -215,7 +221,7 @@ class Series:
     def _reading(self, options: dict[str, Any]) -> dict[str, Any]:
         """Each step that is tried must see the same globs and names, so iterators are drained."""
         drained = {key: list(value) for key, value in options.items() if isinstance(value, Iterator)}
-        return {**self._access, **options, **drained}
+        return {**self._access, "pinned": self._pinned, **options, **drained}
 
     def _read(self, step: int | None, read: Callable[[Path | str], T], group: Any) -> T:
         self._lane.join()

@@ -137,7 +137,7 @@ class _Transfer:
         meter.expect(sum(sizes))
 
     def run(self, threads: int | None, refetches: int = REFETCHES) -> None:
-        self._check_partly_read()
+        self._check_partly_read(threads)
         each = self._staging + 2 * self._largest_packed  # its planes, and the chunk that they make
         threads = min(threads or self._useful_threads(), max(1, _MOST_STAGED // each), len(self._requests))
         workers.run(self._requests, self._serve, self._served, threads=threads, ahead=_AHEAD * threads)
@@ -154,7 +154,7 @@ class _Transfer:
             reads = (one.read for request in self._requests for one in request.fetches if one.read.extent in again)
             _Transfer(reads, True, Meter(), self._on_damage).run(None, refetches - 1)
 
-    def _check_partly_read(self) -> None:
+    def _check_partly_read(self, threads: int | None) -> None:
         """A CRC says nothing about a part, so the first read of one reads the whole."""
         for extent, chunks in list(self._crcs.items()):
             assert extent.crc
@@ -162,7 +162,7 @@ class _Transfer:
                 del self._crcs[extent]
                 with extent.crc.lock:
                     if extent.crc.chunks is None:
-                        _Transfer(cut(extent, 0, extent.size), True, Meter(), self._on_damage).run(None)
+                        _Transfer(cut(extent, 0, extent.size), True, Meter(), self._on_damage).run(threads)
             chunks.clear()
 
     def _useful_threads(self) -> int:
@@ -174,7 +174,7 @@ class _Transfer:
             return DISTANT_THREADS
         sample = requests[:: 1 + len(requests) // _DISK_THREADS]
         cached = all(request.reader.is_cached(request.start, request.stop - request.start) for request in sample)
-        return workers.cores() if cached else max(_DISK_THREADS, workers.cores())
+        return workers.cores() if cached else workers.for_disk(_DISK_THREADS, len(requests))
 
     def _locate(self, read: Read) -> _Fetch:
         """It needs its whole chunk, to check or to decompress it."""

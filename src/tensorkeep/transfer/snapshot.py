@@ -9,10 +9,12 @@ from tensorkeep import memory
 from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.memory import Bytes
 from tensorkeep.transfer import workers
+from tensorkeep.transfer.ferry import Berth
 from tensorkeep.transfer.writes import Content
 
 _LINE = 64  # every copy starts on a line of the CPU's cache
 _ROOM_TO_GROW = 16  # one part in this many, which costs nothing until it is touched
+_QUEUED_AT_ONCE = 64 << 20  # a device makes a strided tensor's part contiguous first, in memory of its own
 
 _Job: TypeAlias = list[tuple[Content, int, Bytes]]
 
@@ -34,26 +36,43 @@ class Staging:
 
     def release(self) -> None:
         self._memory = np.empty(0, np.uint8)
+        self._berth: Berth | None = None  # if that memory is pinned
 
     def snapshot(self, contents: Sequence[Content]) -> list[Copy]:
         size = sum(memory.round_up(content.nbytes, _LINE) for content in contents)
-        if not size <= len(self._memory) <= 2 * size:
+        crossing = next((content.crossing for content in contents if content.crossing and content.nbytes), None)
+        if not size <= len(self._memory) <= 2 * size or (crossing and not self._berth):
             self.release()
-            self._memory = memory.aligned(size + size // _ROOM_TO_GROW)
+            room = size + size // _ROOM_TO_GROW
+            self._berth = Berth(crossing.ferry.streams, room, crossing.device) if crossing else None
+            self._memory = self._berth.data if self._berth else memory.aligned(room)
         copies, at = [], 0
         for content in contents:
             copies.append(Copy(self._memory[at : at + content.nbytes]))
             at += memory.round_up(content.nbytes, _LINE)
         threads = min(workers.cores(), 1 + size // CHUNK_BYTES)
-        workers.run(_jobs(contents, copies), _fill, lambda _: None, threads=threads, ahead=4 * threads)
+        try:
+            self._queue(contents, copies)
+            workers.run(_jobs(contents, copies), _fill, lambda _: None, threads=threads, ahead=4 * threads)
+        finally:
+            if self._berth:
+                self._berth.wait()
         return copies
+
+    def _queue(self, contents: Sequence[Content], copies: Sequence[Copy]) -> None:
+        """Devices copy straight into the snapshot, while the threads copy the rest."""
+        for content, copy in zip(contents, copies, strict=True):
+            if self._berth and (crossing := content.crossing):
+                with self._berth.queueing(crossing.device, crossing.ferry.marks[crossing.device]):
+                    for start in range(0, content.nbytes, _QUEUED_AT_ONCE):
+                        crossing.queue(start, copy.data[start : start + _QUEUED_AT_ONCE])
 
 
 def _jobs(contents: Sequence[Content], copies: Sequence[Copy]) -> Iterator[_Job]:
     job: _Job = []
     filled = 0
     for content, copy in zip(contents, copies, strict=True):
-        for start in range(0, content.nbytes, CHUNK_BYTES):
+        for start in range(0, 0 if content.crossing else content.nbytes, CHUNK_BYTES):
             out = copy.data[start : start + CHUNK_BYTES]
             if not content.any_thread:
                 content.fill(start, out)

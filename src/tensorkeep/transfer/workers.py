@@ -1,9 +1,11 @@
 """Threads and buffers for one transfer. None of them outlives it, whatever goes wrong."""
 
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import cache
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
@@ -13,9 +15,43 @@ from tensorkeep.memory import Bytes
 J = TypeVar("J")
 R = TypeVar("R")
 
+_QUOTA = "/sys/fs/cgroup/cpu.max"
+# How many ranks share this machine, by torchrun, DeepSpeed, Open MPI, MPICH and Slurm. Slurm's is such as "8(x4)".
+_SET_BY_LAUNCHERS = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """This process's share: of those that it may run on, within its container's quota, and beside the other ranks."""
+    present = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present
+    shared = min(present, _quota() or present) / _ranks_here()
+    return max(1, min(allowed, math.ceil(shared)))
+
+
+def for_disk(fewest: int, most: int) -> int:
+    """Threads that spend their time waiting. A machine needs `fewest`, and more if it has the cores."""
+    return min(most, max(cores(), 2, fewest // _ranks_here()))
+
+
+def _ranks_here() -> int:
+    counts = (os.environ.get(name, "").partition("(")[0] for name in _SET_BY_LAUNCHERS)
+    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
+
+
+@cache
+def _quota() -> float | None:
+    try:
+        with open(_QUOTA) as file:
+            allowed, period = map(int, file.read().split())
+    except (OSError, ValueError):  # no such control group, or "max"
+        return None
+    return allowed / period
 
 
 class Buffers:

@@ -18,10 +18,11 @@ from tensorkeep.format.header import CHUNK_BYTES, DIGEST_BYTES, digest
 from tensorkeep.memory import BLOCK, Bytes
 from tensorkeep.stores.base import Writer
 from tensorkeep.transfer import workers
+from tensorkeep.transfer.ferry import Crossing, Ferries
 from tensorkeep.transfer.progress import Meter
 
-_THREADS = 8  # writes in flight that it takes to keep a fast disk busy
-_AHEAD = 12  # buffers: with the chunk size, this is a save's extra memory
+_FEWEST_THREADS = 8  # writes in flight that it takes to keep one fast disk busy
+_MOST_THREADS = 32  # each has one and a half buffers, which is a save's extra memory; to compress takes twice that
 
 
 class Content(ABC):
@@ -30,10 +31,14 @@ class Content(ABC):
     nbytes: int
     # False for what must run on the caller's thread, in order: the caller's code, or a device's stream.
     any_thread = True
+    crossing: Crossing | None = None
 
     @abstractmethod
     def fill(self, start: int, out: Bytes) -> None:
         """Copy the bytes from `start` on, a multiple of a block, into `out`."""
+
+    def use(self, ferries: Ferries) -> None:  # noqa: B027
+        """From now on, give the bytes by a ferry, if they are on a device that has one."""
 
     def let_go(self) -> None:  # noqa: B027
         """No more is asked for just now, so drop whatever was made or fetched for `fill`."""
@@ -54,6 +59,8 @@ class Slice(Content):
     def __init__(self, whole: Content, start: int, stop: int) -> None:
         self._whole, self._start = whole, start
         self.nbytes, self.any_thread = stop - start, whole.any_thread
+        if crossing := whole.crossing:
+            self.crossing = crossing._replace(queue=lambda at, out: crossing.queue(start + at, out))
 
     def fill(self, start: int, out: Bytes) -> None:
         self._whole.fill(self._start + start, out)
@@ -154,12 +161,13 @@ class _Pass:
         self._total = sum(entry.size for entry in entries)
         self._buffers = workers.Buffers(min(self._total, CHUNK_BYTES) + BLOCK)
         self._codec = Codec() if any(entry.planes for entry in entries) else None
+        self._threads = workers.for_disk(_FEWEST_THREADS, _MOST_THREADS // 2 if self._codec else _MOST_THREADS)
         self._packed: deque[_Window] = deque()
 
     def run(self) -> None:
-        threads = min(_THREADS, 1 + self._total // CHUNK_BYTES)
+        threads = min(self._threads, 1 + self._total // CHUNK_BYTES)
         for windows in (self._windows(), self._drain()):
-            workers.run(windows, self._work, self._finish, threads=threads, ahead=_AHEAD)
+            workers.run(windows, self._work, self._finish, threads=threads, ahead=threads * 3 // 2)
             if not self._packed:
                 break
 

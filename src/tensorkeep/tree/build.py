@@ -51,6 +51,7 @@ class Options:
     mmap: bool = False
     verify: bool | None = None
     meter: Meter | None = None
+    pinned: bool = False
     opened: Opened | None = None  # to give its tensors as `Lazy`, and read none
 
 
@@ -101,7 +102,7 @@ class Builder:
 
     def _build_leaves(self, plan: Schedule, wants: Mapping[int, Want]) -> None:
         options = self._options
-        loading = Loading(self._source, verify=options.verify, mmap=options.mmap)
+        loading = Loading(self._source, verify=options.verify, mmap=options.mmap, pinned=options.pinned)
         inside = inside_objects(self._nodes, plan) if options.dtype or options.framework else set()
         leaves = [(index, self._nodes[index]) for index in plan.leaves if index not in self.values]
         users = Counter([node.stored for _, node in leaves if type(node) is Tensor])

@@ -31,6 +31,7 @@ from tensorkeep.format.manifest import (
 )
 from tensorkeep.format.schedule import CircularError, too_deep
 from tensorkeep.per_rank import PerRank
+from tensorkeep.transfer.ferry import Ferries
 from tensorkeep.transfer.writes import Content
 from tensorkeep.tree import blobs, python_kinds, sharing, stateful, table
 from tensorkeep.tree.set_order import SETS, SetOrder
@@ -62,21 +63,21 @@ class RankState(NamedTuple):
     broadcast: list[int]  # the stored tensors of `common` whose first rank's values count, whatever the others have
 
 
-def encode(state: Any, *, as_objects: bool = False) -> Encoded:
+def encode(state: Any, *, as_objects: bool = False, pinned: bool = False) -> Encoded:
     """With `as_objects`, a stateful object is stored itself, as pickle would, and not as its state dict."""
-    return _encode(_Encoder(as_objects=as_objects), state)
+    return _encode(_Encoder(as_objects=as_objects), state, pinned)
 
 
-def encode_rank(state: Any) -> RankState:
+def encode_rank(state: Any, *, pinned: bool = False) -> RankState:
     encoder = _Encoder(distributed=True)
-    common = _encode(encoder, state)
+    common = _encode(encoder, state, pinned)
     contents = (item.content for item in common.items)
     broadcast = [at for at, one in enumerate(contents) if isinstance(one, Array) and one.geometry in encoder.broadcast]
-    return RankState(common, encode(encoder.own), broadcast)
+    return RankState(common, encode(encoder.own, pinned=pinned), broadcast)
 
 
 @memory.collector_paused()
-def _encode(encoder: "_Encoder", state: Any) -> Encoded:
+def _encode(encoder: "_Encoder", state: Any, pinned: bool) -> Encoded:
     (root,) = trampoline.run(encoder.visit([state], 0, plain=not encoder.as_objects))
     encoder.refuse_failures(root)
     encoded = encoder.finish(root)
@@ -85,6 +86,14 @@ def _encode(encoder: "_Encoder", state: Any) -> Encoded:
     except CircularError as error:
         where = place(paths.path_of(encoder.nodes, root, error.args[0]))
         raise UnsupportedError(f"cannot store {where}: it is among the arguments that would make it.") from None
+    ferries: Ferries = {}
+    for item in encoded.items if pinned else ():  # only now, since a `state_dict()` may queue work on a device
+        for content in (
+            [one.array for one in item.content.held]
+            if isinstance(item.content, scattered.Scattered)
+            else [item.content]
+        ):
+            content.use(ferries)
     return encoded
 
 

@@ -25,7 +25,8 @@ from tensorkeep.transfer import gather, reads
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.shards import Joined
 from tensorkeep.transfer.source import Extent, Source
-from tensorkeep.tree import blobs
+from tensorkeep.tree import blobs, uploads
+from tensorkeep.tree.uploads import Part, Upload
 
 # A view that its framework cannot express is copied. These keep a small file from claiming vast copies.
 _SPARE_FOR_COPIES = 64 << 20
@@ -48,11 +49,13 @@ class _User(NamedTuple):
 
 
 class Loading:
-    def __init__(self, source: Source, *, verify: bool | None = None, mmap: bool = False) -> None:
+    def __init__(self, source: Source, *, verify: bool | None = None, mmap: bool = False, pinned: bool = False) -> None:
         """With `verify=None`, what is read is checked and what is mapped is not."""
         self._source = source
         self._verify = verify
         self._mmap = mmap
+        self._pinned = pinned
+        self._uploads: list[Upload] = []
         self._groups: dict[tuple[int, DType | None, Any], list[_User]] = {}
         self._reads: list[reads.Read] = []
         self._finishers: list[Callable[[], object]] = []
@@ -99,7 +102,9 @@ class Loading:
         dtype = want.cast or dtypes.lookup(view.dtype)
         block = self._allocate(extents, want, dtype, view.shape, None)
         whole = View(dtype.name, view.shape, strides.c_strides(view.shape, dtype.itemsize))
-        if len(block.data):
+        if want.device is not None:
+            self.onto(Upload(node.stored, view, want.cast, want.adapter, block.owner))
+        elif len(block.data):
             self.into(node.stored, view, _elements(block.data, whole), want.cast)
         self._finishers.append(partial(self._hand_out, block, [(_User(key, node, want), whole)], own=True))
 
@@ -120,16 +125,38 @@ class Loading:
         values = strides.elements(data, view.offset - low, view.shape, view.strides, dtype.itemsize)
         self._finishers.append(partial(convert or np.copyto, target, values))
 
+    def onto(self, upload: Upload) -> None:
+        """A view's elements, into a tensor whose memory the host cannot write."""
+        if not getattr(upload.tensor, "is_meta", False):
+            self._uploads.append(upload)
+
     def run(self, meter: Meter | None = None) -> dict[int, Any]:
         while self._groups:
             (stored, _, _), users = self._groups.popitem()
             self._plan(stored, users)
+        # A file object is read once, in order, and so takes one window for all.
+        planned = list(uploads.batches(self._uploads, uploads.WINDOW if self._source.reader.parallel else None))
+        if not planned:
+            self._transfer(meter)
+            return self._values
+        meter = meter or Meter()
+        meter.expect(sum(batch[-1].stop for batch in planned[1:]))
+
+        def read(batch: list[Part], window: Bytes) -> None:
+            for part in batch:
+                self.into(part.upload.stored, part.view, part.target(window), part.upload.cast)
+            self._transfer(meter if batch is planned[0] else None)
+            meter.advance(0 if batch is planned[0] else batch[-1].stop)
+
+        uploads.run(planned, read, {} if self._pinned else None)
+        return self._values
+
+    def _transfer(self, meter: Meter | None) -> None:
         reads.execute(self._reads, verify=self._verify is None or bool(self._verify), meter=meter)
         self._reads.clear()
         self._finishers.reverse()
         while self._finishers:  # each lets go of its staging memory before the next one runs
             self._finishers.pop()()
-        return self._values
 
     def _plan(self, number: int, users: list[_User]) -> None:
         stored = self._source.manifest.tensors[number]
@@ -223,7 +250,9 @@ class Loading:
         extents, saved = self._source.extents(number), dtypes.lookup(stored.dtype)
         view = _cast_view(View(stored.dtype, stored.shape, stored.strides or stored.whole().strides), want.cast)
         block = self._allocate(extents, want, want.cast or saved, stored.shape, stored.strides and view.strides)
-        if len(block.data) and (want.cast or stored.strides):
+        if want.device is not None:
+            self.onto(Upload(number, stored.whole(), want.cast, want.adapter, block.owner))
+        elif len(block.data) and (want.cast or stored.strides):
             self.into(number, stored.whole(), _elements(block.data, view), want.cast)
         else:
             self._reads += gather.gather_range(extents, 0, block.data)
@@ -253,8 +282,12 @@ class Loading:
             count = (high - low) // _itemsize(widest) if want.cast else 0
             size = count * want.cast.itemsize if want.cast else lead + high - low
             block = self._allocate(extents, host, dtypes.BYTE, (size,), None)
-            if want.cast and len(block.data):
-                flat = View(widest.dtype, (count,), (_itemsize(widest),), low)
+            flat = View(widest.dtype, (count,), (_itemsize(widest),), low)
+            if want.device is not None:
+                flat = flat if want.cast else View("uint8", (high - low,), (1,), low)
+                there = _cast_view(View(flat.dtype, flat.shape, flat.strides, lead), want.cast)
+                self.onto(Upload(number, flat, want.cast, want.adapter, want.adapter.view(block, there)))
+            elif want.cast and len(block.data):
                 self.into(number, flat, block.data.view(f"V{want.cast.itemsize}"), want.cast)
             else:
                 block.data[:lead] = 0
@@ -266,8 +299,6 @@ class Loading:
         self._finishers.append(partial(self._hand_out, block, viewable, own=False))
 
     def _hand_out(self, block: Block, users: Sequence[tuple[_User, View]], *, own: bool) -> None:
-        if users and (want := users[0][0].want).device is not None:
-            block, own = want.adapter.move(block, want.device), False
         for user, view in users:
             adapter = user.want.adapter
             try:

@@ -131,5 +131,8 @@ def _measure(folder: Path, name: str, chunk_size: int = CHUNK_BYTES) -> tuple[in
             digests[number] = digest(data)
 
         chunks = reads.cut(Extent(name, reader, 0, size, chunk_size, None), 0, size)
-        reads.execute(read._replace(sink=partial(record, number)) for number, read in enumerate(chunks))
+        reads.execute(
+            reads.Read(read.extent, read.start, read.stop, partial(record, number))
+            for number, read in enumerate(chunks)
+        )
     return size, digest(memoryview(b"".join(digests))).hex()
