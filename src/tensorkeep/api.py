@@ -1,21 +1,22 @@
 """The verbs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tensorkeep import arguments, restoring
 from tensorkeep.arrays import cast
 from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.errors import CorruptError, MismatchError, naming, printable, warn
+from tensorkeep.errors import CorruptError, naming, printable, warn
 from tensorkeep.groups import group_of
-from tensorkeep.groups.meeting import Meeting, Message
+from tensorkeep.groups.meeting import Meeting
 from tensorkeep.locations import Location, Place, StorageOptions
+from tensorkeep.ranks import reading
 from tensorkeep.saving import Save
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer import reads
 from tensorkeep.transfer.progress import Progress, metering
-from tensorkeep.transfer.source import ReplacedError, Source
+from tensorkeep.transfer.source import Source
 from tensorkeep.tree.build import Builder, Options
 from tensorkeep.tree.encode import encode
 from tensorkeep.tree.patterns import Rename, may_reach
@@ -163,11 +164,13 @@ def load(
     target_dtype = None if dtype is None else cast.parse_target(dtype)
     globs = None if only is None else [only] if isinstance(only, str) else list(only)
 
-    def read(opened: Source, meeting: Meeting) -> Any:
+    def narrow(opened: Source, meeting: Meeting) -> None:
         if group is None:
             opened.narrow(may_reach(subtree, globs), None)
         else:
             opened.narrow(may_reach(subtree, globs) if opened.ranks == meeting.size else _nowhere, meeting.rank)
+
+    def read(opened: Source, meeting: Meeting) -> Any:
         if subtree is None and only is None:
             opened.check_length()
         selection = Selection(opened.manifest, subtree)
@@ -182,7 +185,7 @@ def load(
         builder.warn_of_opaque()
         return state
 
-    return _read(group, lambda: Place(source, "read", io, storage_options), format, read)
+    return reading.read(group, lambda: Place(source, "read", io, storage_options), format, read, narrow)
 
 
 def restore(
@@ -229,12 +232,14 @@ def restore(
     target_dtype = None if dtype is None else cast.parse_target(dtype)
     globs = [skip] if isinstance(skip, str) else list(skip)
 
-    def fill(opened: Source, meeting: Meeting) -> T:
+    def narrow(opened: Source, meeting: Meeting) -> None:
         wanted = may_reach(subtree, None, globs if rename is None else ())
         if opened.ranks == meeting.size:
             opened.narrow(wanted, meeting.rank)
         else:
             opened.narrow(wanted if group is None else _nowhere, None)
+
+    def fill(opened: Source, meeting: Meeting) -> T:
         if subtree is None and not globs:
             opened.check_length()
         with metering(progress, "restoring") as meter:
@@ -243,7 +248,7 @@ def restore(
                 target, opened, options, meeting, subtree=subtree, skip=globs, rename=rename, strict=strict
             )
 
-    return _read(group, lambda: Place(source, "read", io, storage_options), None, fill, hold=True)
+    return reading.read(group, lambda: Place(source, "read", io, storage_options), None, fill, narrow, hold=True)
 
 
 def open(
@@ -281,43 +286,14 @@ def verify(
     def survey(opened: Source, meeting: Meeting) -> None:
         opened.surveyed = slice(meeting.rank, None, meeting.size)
         with metering(progress, "verifying") as meter:
-            damage = reads.find_damage(opened, meter)
+            damage = reading.pooled(meeting, reads.find_damage(opened, meter))
         if damage:
             lines = "".join(f"\n  {line}" for line in damage)
             raise CorruptError(f"the checkpoint is damaged:{lines}\nOther tensors can still be read with only=[...].")
         if not opened.has_checksums:
             warn(f"{printable(opened.name)}: {opened.format} has no checksums, so only its structure was checked.")
 
-    _read(group, lambda: Place(source, "read", io, storage_options), None, survey)
-
-
-def _read(
-    group: Any,
-    place: Callable[[], Place],
-    format: str | None,
-    use: Callable[[Source, Meeting], T],
-    *,
-    hold: bool = False,
-) -> T:
-    def use_together(opened: Source) -> T:
-        if meeting.size == 1:
-            return use(opened, meeting)
-        meeting.agree("a load's start", lambda: Message(opened.identity.encode()), _refuse_other_checkpoints)
-        try:
-            return use(opened, meeting)
-        except ReplacedError as error:  # one rank cannot start again alone
-            raise CorruptError(str(error)) from None
-
-    with Meeting(group_of(group)) as meeting:
-        return place().read(format, use_together, hold=hold)
-
-
-def _refuse_other_checkpoints(said: list[Message]) -> None:
-    if other := next((rank for rank, message in enumerate(said) if message != said[0]), None):
-        raise MismatchError(
-            f"rank 0 and rank {other} have opened different checkpoints. They were given different paths, do not "
-            "share a filesystem, or a save has just replaced it."
-        )
+    reading.read(group, lambda: Place(source, "read", io, storage_options), None, survey)
 
 
 def _nowhere(path: str) -> bool:

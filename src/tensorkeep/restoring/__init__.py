@@ -1,18 +1,14 @@
 """Fills a live target from a source: match everything first, then read, and only then change it."""
 
 from collections.abc import Iterable
-from functools import reduce
 from typing import TypeVar
-
-import msgspec
 
 from tensorkeep import trampoline
 from tensorkeep.errors import CorruptError, MismatchError, printable, quote, warn
-from tensorkeep.groups.meeting import Meeting, Message
-from tensorkeep.restoring import optimizers
+from tensorkeep.groups.meeting import Meeting
+from tensorkeep.restoring import consensus, optimizers
 from tensorkeep.restoring.match import Matcher
 from tensorkeep.restoring.plan import Mode, Plan
-from tensorkeep.restoring.report import Report
 from tensorkeep.transfer.source import Source
 from tensorkeep.tree.build import Options
 from tensorkeep.tree.patterns import Globs, Rename
@@ -41,15 +37,16 @@ def restore(
     plan = Plan(source, selection, options, skipped, renamed=rename is not None, ranks=meeting.size)
     matcher = Matcher(plan)
     result = trampoline.run(matcher.match(target, selection.root, None, Mode.PLAIN))
-    matcher.excuse_ties()
+    matcher.leaves.excuse_ties()
     for pending in matcher.optimizers:  # last, when the models have shown where each parameter is
         trampoline.run(optimizers.match(matcher, pending))
+    overflows = plan.fills.overflows()
     if meeting.size > 1:
-        _excuse_what_others_take(meeting, plan.report, skipped)
+        overflows = consensus.reach(meeting, plan, overflows)
     if skipped.patterns:
         skipped.refuse_unused(selection.all_paths())
 
-    plan.fills.drop_overflows(plan.report)
+    plan.fills.drop_overflows(overflows, plan.report)
     plan.fills.drop_conflicts(plan.report)
     plan.build_values(read=not (strict and plan.report))
     if strict and plan.report:
@@ -74,16 +71,3 @@ def restore(
         warn(f"{name}: {caution}")
     filled: T = result.value
     return filled
-
-
-def _excuse_what_others_take(meeting: Meeting, report: Report, skipped: Globs) -> None:
-    """A pipeline's stage has only some of the keys. A path is left over, or a glob unused, only if it is on all."""
-    decode = msgspec.msgpack.Decoder(tuple[set[str], set[int]]).decode
-
-    def intersect(messages: list[Message]) -> bytes:
-        distinct = map(decode, {message.common for message in messages})
-        return msgspec.msgpack.encode([reduce(set.intersection, part) for part in zip(*distinct, strict=True)])
-
-    said = Message(msgspec.msgpack.encode((report.left_over(), sorted(skipped.unused))))
-    left_over, skipped.unused = decode(meeting.agree("a restore's keys", lambda: said, intersect))
-    report.excuse_all_but(left_over)

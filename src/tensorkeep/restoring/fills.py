@@ -81,23 +81,27 @@ class Fills:
             self._aliases += [fill.tensor for fill in fills]
         self._fills = kept
 
-    def drop_overflows(self, report: Report) -> None:
-        """Try each cast beforehand, into one element of scratch memory."""
-
-        def fits(path: str, node: Tensor, cast: DType | None) -> bool:
+    def overflows(self) -> dict[str, str]:
+        """The dtype that each path's cast would overflow. It tries each, into one element of scratch memory."""
+        found = {}
+        casts = [(fill.path, fill.node, fill.cast) for fill in self._fills]
+        for path, node, cast in casts + [(one.path, one.node, one.want.cast) for one in self._remakes]:
             if cast:
                 shape, size = self._source.manifest.view(node).shape, cast.itemsize
+                scratch = strides.elements(np.empty(size, np.uint8), 0, shape, (0,) * len(shape), size)
                 try:
-                    self._read(
-                        node, cast, strides.elements(np.empty(size, np.uint8), 0, shape, (0,) * len(shape), size)
-                    )
+                    self._read(node, cast, scratch)
                 except MismatchError:
-                    report.differ(path, f"holds a value that overflows {cast.name}")
-                    return False
-            return True
+                    found[path] = cast.name
+        return found
 
-        self._fills = [fill for fill in self._fills if fits(fill.path, fill.node, fill.cast)]
-        self._remakes = [one for one in self._remakes if fits(one.path, one.node, one.want.cast)]
+    def drop_overflows(self, overflows: dict[str, str], report: Report) -> None:
+        """With all its boxes, so that no tensor is restored in part."""
+        paths_here = {fill.path for fill in self._fills} | {one.path for one in self._remakes}
+        for path in filter(paths_here.__contains__, overflows):
+            report.differ(path, f"holds a value that overflows {overflows[path]}")
+        self._fills = [fill for fill in self._fills if fill.path not in overflows]
+        self._remakes = [one for one in self._remakes if one.path not in overflows]
 
     def run(self, meter: Meter | None, *, pinned: bool) -> None:
         aliases = self._aliases + [t for module in self.modules.values() for _, t in torch_modules.own_tensors(module)]

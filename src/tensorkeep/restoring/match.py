@@ -1,26 +1,21 @@
 """Walks a target beside the checkpoint's nodes, by true keys, and plans what goes where."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorkeep import dtypes
 from tensorkeep.arrays import jax_trees, torch_modules
-from tensorkeep.arrays.base import Adapter, Array, UnstorableError
-from tensorkeep.arrays.scattered import Boxes, Scattered
+from tensorkeep.arrays.base import UnstorableError
 from tensorkeep.errors import place
 from tensorkeep.format import paths
-from tensorkeep.format.manifest import CONTAINERS, Tensor
+from tensorkeep.format.manifest import CONTAINERS
 from tensorkeep.per_rank import PerRank
 from tensorkeep.restoring import targets
-from tensorkeep.restoring.fills import Fill
+from tensorkeep.restoring.leaves import Leaves
 from tensorkeep.restoring.plan import Cell, Mode, Plan, assemble, put, put_items
-from tensorkeep.restoring.remakes import Remaker
 from tensorkeep.rng import RNG
 from tensorkeep.trampoline import Call
 from tensorkeep.tree import stateful
-from tensorkeep.tree.loading import Want
 from tensorkeep.tree.selection import Step
 from tensorkeep.tree.stateful import StateDict
 
@@ -30,13 +25,6 @@ class PendingOptimizer(NamedTuple):
     parameters: list[list[Any]]
     node: int
     path: str | None
-
-
-class Location(NamedTuple):
-    """Where one of the target's tensors is, and the node of the same keys if there is one."""
-
-    path: str
-    node: int | None
 
 
 class _Visit(NamedTuple):
@@ -52,11 +40,10 @@ class Matcher:
         self.saved = plan.saved
         self.report = plan.report
         self.optimizers: list[PendingOptimizer] = []
-        self.locations: dict[Hashable, list[Location]] = {}  # by `targets.locator`
+        self.leaves = Leaves(plan)
         self.reordered = False  # whether a module lists its keys in another order than the saved one
         self._visits: dict[int, _Visit] = {}  # of what is filled in place, by id
         self._ancestors: set[int] = set()
-        self._remaker = Remaker(plan)
         self._pytrees = 0  # how many lie between the root and what is being matched
 
     def match(self, target: Any, node: int | None, path: str | None, mode: Mode, *, own: bool = False) -> Call[Cell]:
@@ -93,7 +80,7 @@ class Matcher:
             method = self._stateful if is_stateful else self._sequence if is_sequence else self._mapping
             yield method(cell, node, path, mode)
         else:
-            self._leaf(cell, node, path, mode)
+            self.leaves.match(cell, node, path, mode, in_pytree=bool(self._pytrees))
         return cell
 
     def children(
@@ -109,9 +96,10 @@ class Matcher:
                     self._unexpected(step.child, here)
                 else:
                     cells[key] = self.plan.take(Cell(), step.child, here)
+                    self.plan.extras.setdefault(path or "", {})[step.label] = cells[key]
             elif mode is Mode.MODULE and torch_modules.is_made_on_load(owner, key, live[key]):
                 cells[key] = self.plan.take(Cell(live[key]), step.child, here)
-                self._note(live[key], step.child, here)
+                self.leaves.note(live[key], step.child, here)
             else:
                 in_module = mode is Mode.MODULE and targets.is_array(live[key])
                 cells[key] = yield self.match(live[key], step.child, here, mode if in_module else below)
@@ -119,23 +107,6 @@ class Matcher:
             if key not in saved:
                 cells[key] = yield self.match(value, None, paths.join(path, str(key)), below)
         return cells
-
-    def excuse_ties(self) -> None:
-        """A tensor is not missing if it is filled under another path: stock files keep one name for a tie."""
-        groups = (group for group in self.locations.values() if any(one.node is not None for one in group))
-        tied = {one.path for group in groups for one in group}
-        self.report.missing = [path for path in self.report.missing if path not in tied]
-
-    def _note(self, target: Any, node: int | None, path: str | None) -> None:
-        if node is not None:
-            self.report.matched.append(path or "")
-        if targets.is_array(target):
-            self.locations.setdefault(targets.locator(target), []).append(Location(path or "", node))
-
-    def _note_variable(self, target: Any, node: int | None, path: str | None) -> None:
-        """An NNX variable is tied by identity, and `nnx.state` keeps one of its paths."""
-        if jax_trees.is_variable(target):
-            self.locations.setdefault(id(target), []).append(Location(paths.join(path, "value"), node))
 
     def _unexpected(self, node: int, path: str) -> None:
         if not self.plan.skips(path, container=self.saved.kind(node) in CONTAINERS):
@@ -148,11 +119,6 @@ class Matcher:
 
     def _is_gap(self, node: int) -> bool:
         return node == self.plan.selection.omitted or node in self.plan.source.own_values.vacant
-
-    def _differ(self, target: Any, node: int, path: str | None, hint: str = "") -> None:
-        self.saved.check_present(node)
-        saved, live = self.saved.describe(node), targets.describe(target)
-        self.report.differ(path, f"is {saved} in the checkpoint, and {live} in the target{hint}")
 
     def _absent(self, target: Any, path: str | None, *, quiet: bool) -> Call[None]:
         """Walk a part that gets no values: to report it as missing unless `quiet`, and to note its tensors."""
@@ -168,9 +134,9 @@ class Matcher:
         parts = [(str(key), value) for key, value in (mapping or {}).items()]
         if targets.is_sequence(target) and targets.holds_live_values(target):
             parts = list(zip(targets.labels(target), target, strict=True))
-        self._note_variable(target, None, path)
+        self.leaves.note_variable(target, None, path)
         if not parts and not is_pytree:
-            self._note(target, None, path)
+            self.leaves.note(target, None, path)
             self.report.missing += [] if quiet else [path or ""]
         self._ancestors.add(identity)
         for label, value in parts:
@@ -190,7 +156,7 @@ class Matcher:
         live, saved = targets.mapping_of(state_dict.state), self.saved.mapping(node)
         parameters = torch_modules.optimizer_parameters(owner, state_dict.state)
         if live is not None and saved is None:
-            self._differ(owner, node, path)
+            self.leaves.differ(owner, node, path)
         elif parameters and saved is not None and {"state", "param_groups"} <= saved.keys():
             self.optimizers.append(PendingOptimizer(state_dict, parameters, node, path))
         elif live is None or saved is None:
@@ -216,14 +182,14 @@ class Matcher:
         """Its children are held to their keys, and its static fields stay the target's."""
         saved = self.saved.mapping(node)
         if saved is None:
-            self._differ(cell.value, node, path)
+            self.leaves.differ(cell.value, node, path)
             return
         try:
             tree = jax_trees.Pytree(cell.value)
         except UnstorableError as error:
             self.report.differ(path, f"cannot be restored: {error}")
             return
-        self._note_variable(tree.owner, node, path)
+        self.leaves.note_variable(tree.owner, node, path)
         live = tree.children if jax_trees.is_mutable(tree.owner) else (yield targets.detach(tree.children, {}))
         self._pytrees += 1
         cells = yield self.children(live, saved, path, Mode.PLAIN)
@@ -244,9 +210,9 @@ class Matcher:
         else:  # an empty saved dict is an object's state from before it had made anything
             held_to_keys = saved != {} and targets.holds_live_values(target)
         if saved is None and held_to_keys and targets.is_plain_mapping(target):
-            self._differ(target, node, path)
+            self.leaves.differ(target, node, path)
         elif saved is None or not (held_to_keys or self.plan.leaves_out(node, path)):
-            self._replace(cell, node, path, mode)
+            self.leaves.replace(cell, node, path, mode, in_pytree=bool(self._pytrees))
         else:
             cells = yield self.children(live, saved, path, mode if held_to_keys else Mode.INNER)
             if mode is Mode.PLAIN:
@@ -265,11 +231,11 @@ class Matcher:
             self.plan.steps.append(partial(put_items, cell, [cells[key] for key in live], in_place=True))
         elif steps is None and held_to_length:
             if len(target) or self.plan.nodes[node] is not None:  # Orbax stores an empty one as None
-                self._differ(target, node, path)
+                self.leaves.differ(target, node, path)
         elif steps is None or not (
             held_to_length or (len(steps) == len(target) and (is_live or self.plan.leaves_out(node, path)))
         ):
-            self._replace(cell, node, path, mode)
+            self.leaves.replace(cell, node, path, mode, in_pytree=bool(self._pytrees))
         else:
             # Named tuples match by field. Against a plain sequence, they have only their positions.
             by_name = hasattr(target, "_fields") and self.saved.kind(node) == "namedtuple"
@@ -277,82 +243,3 @@ class Matcher:
             saved = {step.label if by_name else step.key: step for step in steps}
             cells = yield self.children(dict(zip(keys, target, strict=True)), saved, path, mode)
             self.plan.steps.append(partial(put_items, cell, [cells[key] for key in keys], in_place=mode is Mode.PLAIN))
-
-    def _replace(self, cell: Cell, node: int, path: str | None, mode: Mode) -> None:
-        target = cell.value
-        if mode is Mode.PLAIN and targets.would_be_left_behind(target, is_root=path is None):
-            self.report.differ(
-                path,
-                f"is {targets.describe(target)}, which cannot be filled in place. Put its parts in a dict, "
-                "or give it state_dict() and load_state_dict()",
-            )
-            return
-        self.report.matched.append(path or "")
-        self.plan.take(cell, node, path, bound=mode is not Mode.PLAIN or bool(self._pytrees))
-        if mode is Mode.PLAIN:
-            self.plan.steps.append(lambda: setattr(cell, "value", targets.refill(target, cell.value)))
-
-    def _leaf(self, cell: Cell, node: int, path: str | None, mode: Mode) -> None:
-        target = cell.value
-        found, saved = targets.dense(target), self.saved.tensor(node)
-        in_pytree = self._pytrees and mode is Mode.PLAIN
-        if jax_trees.is_array(target):
-            self._remaker.match(cell, node, path, mode)
-        elif in_pytree and self.plan.nodes[node] is None and jax_trees.is_code(target):
-            self.report.matched.append(path or "")
-        elif in_pytree and (target is None or jax_trees.is_code(target)) and self._has_tensors(node):
-            self._differ(target, node, path)  # such as a bias in a layer that was made without one
-        elif found and saved:
-            self._note(target, node, path)
-            self._tensor(cell, *found, node, saved, path, mode)
-        elif not found and (shared := targets.shared(target)):
-            self._note(target, node, path)
-            self._shared(cell, shared, node, path, mode)
-        elif mode is Mode.INNER or not (targets.is_array(target) or targets.generator_kind(target)):
-            self._replace(cell, node, path, mode)
-        elif not saved and self.saved.kind(node) in (None, *CONTAINERS):
-            self._differ(target, node, path)
-        else:
-            self._note(target, node, path)
-            self.plan.take(cell, node, path, fault=partial(targets.fault, target))
-            if mode is Mode.PLAIN or targets.is_sparse(target):  # a module's own load cannot resize a sparse one
-                self.plan.steps.append(lambda: setattr(cell, "value", targets.assign(target, cell.value)))
-
-    def _has_tensors(self, node: int) -> bool:
-        return any(type(self.plan.nodes[visit.node]) is Tensor for visit in paths.walk(self.plan.nodes, node))
-
-    def _shared(self, cell: Cell, shared: Scattered | str, node: int, path: str | None, mode: Mode) -> None:
-        saved = self.saved.tensor(node)
-        if isinstance(shared, str):
-            self.report.differ(path, f"cannot be restored: {shared}")
-        elif saved is None or not self._fits(saved, shared):
-            self._differ(cell.value, node, path, self._cast_hint(saved, shared) if saved else "")
-        else:
-            cast = self.plan.cast_for(dtypes.lookup(self.saved.view(saved).dtype), shared.dtype)
-            if mode is Mode.INNER and type(cell.value) is not Boxes and shared.node.device != "meta":
-                cell.value, shared = targets.fresh_like(cell.value, shared.shape, shared.dtype)
-            self.plan.fills.add_boxes(path or "", cell.value, shared, saved, cast)
-
-    def _fits(self, saved: Tensor, array: Array) -> bool:
-        view = self.saved.view(saved)
-        dtype = dtypes.lookup(view.dtype)
-        return view.shape == array.shape and (self.plan.cast_for(dtype, array.dtype) or dtype) == array.dtype
-
-    def _cast_hint(self, saved: Tensor, array: Array) -> str:
-        view = self.saved.view(saved)
-        castable = view.shape == array.shape and dtypes.lookup(view.dtype).is_wide_float and array.dtype.is_wide_float
-        return f" (dtype={array.dtype.name!r} would cast it)" if castable else ""
-
-    def _tensor(
-        self, cell: Cell, adapter: Adapter, array: Array, node: int, saved: Tensor, path: str | None, mode: Mode
-    ) -> None:
-        cast = self.plan.cast_for(dtypes.lookup(self.saved.view(saved).dtype), array.dtype)
-        fits, device = self._fits(saved, array), array.node.device
-        if not fits and not (mode is Mode.INNER and not array.nbytes):  # an empty one has not been made yet
-            self._differ(cell.value, node, path, self._cast_hint(saved, array))
-        elif fits and adapter.is_writable(cell.value) and (mode is not Mode.INNER or device == "meta"):
-            self.plan.fills.add(Fill(path or "", cell.value, adapter, array, saved, cast))
-        else:
-            # Another object's `load_state_dict` must not be handed its own tensors: it may clear them first.
-            want = Want(adapter, cast, None if device in ("cpu", "meta") else device)
-            self.plan.take(cell, node, path, bound=mode is not Mode.PLAIN, want=want)

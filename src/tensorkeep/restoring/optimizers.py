@@ -20,6 +20,7 @@ _OWN_KEYS = ("params", "param_names")  # of a group: these describe the live opt
 _SCHEDULERS_KEYS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"})
 # In torch's own optimizers, these always have their parameter's shape.
 _SHAPED_LIKE_PARAMETER = frozenset({"exp_avg", "exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"})
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # and these are plain scalars, whatever their parameter is
 
 
 def match(matcher: Matcher, pending: PendingOptimizer) -> Call[None]:
@@ -100,7 +101,7 @@ class _OptimizerMatch:
             return
         cells = {key: Cell(old.get(key, ABSENT)) for key in saved}
         for key in wanted:
-            self._moment(cells[key], live, saved[key].child, places[key])
+            self._moment(cells[key], live, key, saved[key].child, places[key])
         slot = state[live.id] = Cell()
         plan.steps.append(lambda: setattr(slot, "value", assemble({}, cells)))
 
@@ -118,7 +119,7 @@ class _OptimizerMatch:
             fits = not (own and key in _SHAPED_LIKE_PARAMETER) or shape == expected
         return None if fits else f"has the shape {shape}, and {live} needs {expected}"
 
-    def _moment(self, cell: Cell, live: Live, node: int, path: str) -> None:
+    def _moment(self, cell: Cell, live: Live, key: Any, node: int, path: str) -> None:
         """Into the moment that the optimizer has, if that is of the right kind, so as to need no second one."""
         tensor, found = self.saved.tensor(node), targets.dense(cell.value)
         if tensor is None:
@@ -127,9 +128,10 @@ class _OptimizerMatch:
         view = self.saved.view(tensor)
         dtype = dtypes.lookup(view.dtype)
         cast = self.plan.cast_for(dtype, dtypes.parse(live.parameter.dtype)) if view.shape else None
+        is_moment = bool(view.shape) or (key not in _COUNTERS and not live.parameter.ndim)
         if found and (found[1].shape, found[1].dtype) == (view.shape, cast or dtype) and not cell.value.is_meta:
             self.plan.fills.add(Fill(path, cell.value, *found, tensor, cast))
-        elif view.shape and isinstance(targets.shared(live.parameter), Scattered):
+        elif is_moment and isinstance(targets.shared(live.parameter), Scattered):
             shared = targets.shared(cell.value)
             if not isinstance(shared, Scattered) or (shared.shape, shared.dtype) != (view.shape, cast or dtype):
                 cell.value, shared = targets.fresh_like(live.parameter, view.shape, cast or dtype)

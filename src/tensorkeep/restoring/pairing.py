@@ -72,7 +72,7 @@ def _live_parameters(matcher: Matcher, pending: PendingOptimizer) -> list[Live]:
     tree, found = matcher.saved, []
     parameters = [parameter for group in pending.parameters for parameter in group]
     for member, parameter in zip(_members(pending.state_dict.state["param_groups"]), parameters, strict=True):
-        where = matcher.locations.get(targets.locator(parameter), [])
+        where = matcher.leaves.locations.get(targets.locator(parameter), [])
         # A skipped parameter was matched with no node, but its path still says which it is.
         nodes = [tree.tensors_by_path.get(one.path) if one.node is None else one.node for one in where]
         found.append(Live(*member, parameter, [one.path for one in where], list(map(tree.identity, nodes))))

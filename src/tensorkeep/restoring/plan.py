@@ -2,7 +2,7 @@
 
 import copy
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +89,7 @@ class Plan:
         self.steps: list[Callable[[], object]] = []  # children before their parents
         self.last_steps: list[Callable[[], object]] = []
         self.cautions: list[str] = []
+        self.extras: dict[str, dict[str, Cell]] = {}  # saved keys that an object's state dict lacks, by its path
         self._wanted: list[_Wanted] = []
         self._wants: dict[int, Want] = {}
         self._builder = Builder(source, self.nodes, selection.root, options)
@@ -160,6 +161,11 @@ class Plan:
         if want:
             self._wants.setdefault(self.saved.undressed(kept), want)
         return cell
+
+    def withdraw(self, cells: Iterable[Cell]) -> None:
+        """Undo `take`."""
+        withdrawn = {*map(id, cells)}
+        self._wanted = [one for one in self._wanted if id(one.cell) not in withdrawn]
 
     def build_values(self, *, read: bool) -> None:
         """Without `read`, only to complete the report, which then takes no value that is mere data."""
