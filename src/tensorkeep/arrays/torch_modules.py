@@ -9,6 +9,7 @@ _WRAPPERS = (
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
 )
 
 
@@ -56,9 +57,10 @@ def own_tensors(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def broadcast_buffers(module: Any) -> Iterator[Any]:
-    """The buffers that DDP is about to overwrite with its first rank's, such as a batch norm's statistics."""
+    """The buffers that DDP is about to overwrite with another rank's, such as a batch norm's statistics."""
     for child in module.modules():
-        if _is_a(child, "torch.nn.parallel", "DistributedDataParallel") and child.broadcast_buffers:
+        is_ddp = _is_a(child, "torch.nn.parallel", "DistributedDataParallel")
+        if is_ddp and child.broadcast_buffers and child.process_group.rank() > 0:
             yield from (one for name, one in child.module.named_buffers() if name not in child.parameters_to_ignore)
 
 

@@ -24,7 +24,7 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "Failure":
         kind = next((name for name, known in _KINDS.items() if isinstance(error, known)), None)
-        text = str(error) if kind else f"{type(error).__name__}: {error}"
+        text = str(error) if kind else f"{type(error).__name__}: {error}".removesuffix(": ")
         if isinstance(error, OSError) and error.errno is not None:
             text = text.removeprefix(f"[Errno {error.errno}] ")
         text = text.encode(errors="backslashreplace").decode()

@@ -1,7 +1,8 @@
 """The rounds of one collective call: every rank speaks, rank 0 decides, and every rank hears the decision.
 
 An error on any rank is raised on all of them, in the same round. Only opening a meeting uses the caller's
-group, so its rounds may run on a thread while training does.
+group, so its rounds may run on a thread while training does. A rank that cannot stay for a round, since it is
+interrupted or has waited too long, says that it has gone, and then nobody waits for it.
 """
 
 import errno
@@ -23,6 +24,7 @@ _COUNT_BYTES = 4
 # Shares of the group's timeout. Rank 0 gives up first, so that it can tell the others who is missing.
 _PATIENCE_OF_FIRST, _PATIENCE_OF_OTHERS = 0.8, 0.95
 _SECONDS_TO_LEAVE = 10.0
+_SECONDS_BETWEEN_LOOKS = 0.1  # for a rank that has gone, which is rare
 _MOST_NAMED = 10
 
 
@@ -54,10 +56,19 @@ class Meeting:
         self._round = 0
         self._listeners = 0  # of the last verdict
         self._is_over = group.size == 1
+        self._is_entered = False
+        self._sequel: Meeting | None = None
 
     def sequel(self) -> "Meeting":
         """The one meeting that may follow this without a collective."""
-        return Meeting(self.group, f"{self._name}+")
+        self._sequel = Meeting(self.group, f"{self._name}+")
+        return self._sequel
+
+    def check_presence(self) -> None:
+        """Raise the error of a rank that has gone, if one has."""
+        with _unless(None):
+            if self.size > 1 and (failure := self._farewell()):
+                raise failure.error()
 
     def agree(
         self,
@@ -69,17 +80,18 @@ class Meeting:
         if self.size == 1:
             return decide([speak() or Message()]) or b""
         error: BaseException | None = None
-        try:
-            message = speak() or Message()
-        except BaseException as caught:
-            message, error = Message(), caught
         self._round, self._listeners, self._is_over = self._round + 1, 0, True
-        with _unless(error):
-            self._post(topic, message, error)
-        if error and not isinstance(error, Exception):
-            raise error  # an interrupt waits for nobody
-        with _unless(error):
-            verdict, own = self._chair(decide) if self.rank == 0 else (self._listen(), None)
+        try:
+            try:
+                message = speak() or Message()
+            except Exception as caught:
+                message, error = Message(), caught
+            with _unless(error):
+                self._post(topic, message, error)
+                verdict, own = self._chair(decide) if self.rank == 0 else (self._listen(), None)
+        except BaseException as caught:  # such as an interrupt, which waits for nobody
+            self._go(caught)
+            raise
         self._listeners, error = verdict.listeners, own or error
         if verdict.failure is None:
             self._is_over = False
@@ -95,6 +107,7 @@ class Meeting:
         return decoded
 
     def __enter__(self) -> "Meeting":
+        self._is_entered = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -103,6 +116,8 @@ class Meeting:
                 raise error
 
         try:
+            if error and self._sequel and not self._sequel._is_entered:
+                self._sequel._go(error)  # the others may have begun it
             if not self._is_over:
                 self.agree("the end of the call", speak)
         finally:
@@ -112,6 +127,15 @@ class Meeting:
 
     def _key(self, part: object, back: int = 0) -> str:
         return f"{self._name}/{self._round - back}/{part}"
+
+    def _go(self, error: BaseException) -> None:
+        with suppress(RuntimeError):
+            if self.size > 1 and not self._farewell():
+                self.group.board.set(f"{self._name}/gone", msgspec.msgpack.encode(Failure.of(self.rank, error)))
+
+    def _farewell(self) -> Failure | None:
+        board, key = self.group.board, f"{self._name}/gone"
+        return msgspec.msgpack.decode(board.get([key])[0], type=Failure) if board.has(key) else None
 
     def _post(self, topic: str, message: Message, error: BaseException | None) -> None:
         board, common = self.group.board, xxhash.xxh3_128_hexdigest(message.common) if message.common else ""
@@ -133,12 +157,13 @@ class Meeting:
         decision, error = b"", None
         failure = gravest(envelope.failure for envelope in envelopes if envelope.failure)
         try:
-            if absent:
-                raise _timeout(absent)
+            if gone := self._farewell():
+                failure = gone
+            elif absent:
+                self._go(timeout := _timeout(absent))
+                raise timeout
             if not failure:
                 _refuse_other_topics(envelopes)
-                if board.has(self._key("gone")):
-                    raise _timeout([0])
                 decision = decide([Message(commons[one.common], one.own) for one in envelopes]) or b""
         except BaseException as caught:
             failure, error = Failure.of(0, caught), caught
@@ -152,7 +177,7 @@ class Meeting:
 
     def _listen(self) -> _Verdict:
         if not self._wait(self._key("verdict"), _PATIENCE_OF_OTHERS * self.group.timeout):
-            self.group.board.set(self._key("gone"), b"1")
+            self.check_presence()
             raise _timeout([0])
         (value,) = self._take([self._key("verdict")], keep=True)
         self.group.board.delete(self._key(self.rank))
@@ -168,11 +193,16 @@ class Meeting:
                 board.delete(self._key(part))
 
     def _wait(self, key: str, seconds: float) -> bool:
-        """By asking again and again: a blocking wait would hold the connection that the framework needs too."""
-        deadline, pause = time.monotonic() + seconds, 0.0002
+        """False once a rank has gone. It asks again and again, since a blocking wait would hold the connection."""
+        start = looked = time.monotonic()
+        pause = 0.0002
         while not self.group.board.has(key):
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) > start + seconds:
                 return False
+            if now > looked + _SECONDS_BETWEEN_LOOKS + 10 * pause:
+                looked = now
+                if self._farewell():
+                    return False
             time.sleep(pause)
             pause = min(1.2 * pause, 0.01 + 0.0001 * self.size)
         return True

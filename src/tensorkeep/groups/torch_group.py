@@ -1,6 +1,8 @@
 """A torch process group. Its board is the key-value store that it was set up through."""
 
 import os
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from tensorkeep.groups.base import Group
 
 _KEYS_AT_ONCE = 256
+_boards: "weakref.WeakKeyDictionary[Any, _Board]" = weakref.WeakKeyDictionary()  # by process group
 
 
 class TorchGroup(Group):
@@ -17,7 +20,7 @@ class TorchGroup(Group):
         self.rank, self.size = group.rank(), group.size()
         self._device = torch.device(dist.distributed_c10d._get_object_coll_device(group))
         store = group.get_group_store()
-        self.board = _Board(store)
+        self.board = _boards.get(group) or _boards.setdefault(group, _Board(store))
         options = getattr(group._get_backend(self._device), "options", None)  # which MPI lacks
         self.timeout = getattr(options, "_timeout", store.timeout).total_seconds()
 
@@ -35,7 +38,10 @@ class TorchGroup(Group):
 
 class _Board:
     def __init__(self, store: Any) -> None:
+        """With a connection of its own: torch holds the group's for as long as the caller's thread waits on it."""
         self._store = store
+        with suppress(AttributeError, RuntimeError):  # an older torch, or a store written in Python, has no clone
+            self._store = store.clone()
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)

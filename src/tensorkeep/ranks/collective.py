@@ -54,12 +54,24 @@ class SharedState(commit.FolderState):
                 token = self.meeting.ask_first("a save's folder", lambda: made.begin(is_step=is_step), str)
                 self.meeting.agree(
                     "a save's commit",
-                    lambda: self._share.write(seeing(store, token), token, files, meter),
+                    lambda: self._write_share(seeing(store, token), token, files, meter),
                     lambda said: made.commit(self._coordinator.finish(said), metadata),
                 )
             return self._share.names
 
         return write
+
+    def _write_share(self, store: Store, token: str, files: Sequence[FilePlan], meter: Meter) -> Message:
+        """Rank 0 may have given up and cleared the folder, where late files would look like a damaged checkpoint."""
+        try:
+            report = self._share.write(store, token, files, meter)
+            self.meeting.check_presence()
+        except BaseException:
+            for name in self._share.names:  # no manifest can come to list them, since they are not reported
+                with suppress(OSError):
+                    store.remove(name)
+            raise
+        return report
 
 
 class RankCommit(ExitStack):

@@ -48,7 +48,9 @@ class Coordinator:
         trees = [one.description.manifest for one in self._alike]
         self.manifest, members = uniting.unite(trees, [int(one.ranks[0]) for one in self._alike])
         self._names = _names(self.manifest)
-        self._members = [[pair for pair in pairs if self._holding(*pair).cells] for pairs in members]
+        stale = {(tree, stored) for tree, one in enumerate(self._alike) for stored in one.description.broadcast}
+        holders = ([pair for pair in pairs if self._holding(*pair).cells] for pairs in members)
+        self._members = [[pair for pair in pairs if pair not in stale] or pairs for pairs in holders]
         self._known: dict[Hashable, _Spread] = {}
         self._spreads = [self._spread(number) for number in range(len(members))]
         self._tasks: list[list[Task]] = [[] for _ in self._alike]
@@ -135,24 +137,22 @@ class Coordinator:
     def _assign(self) -> None:
         tensors = self.manifest.tensors
         sizes = [stored.nbytes for stored in tensors]
-        broadcast = [{*one.description.broadcast} for one in self._alike]
-        led = [all(stored in broadcast[tree] for tree, stored in members) for members in self._members]
         rows: dict[tuple[Replicas, int], int] = {}
-        wholes: dict[tuple[Replicas, bool], list[int]] = {}
+        wholes: dict[Replicas, list[int]] = {}
         for number in sorted(range(len(tensors)), key=lambda number: -sizes[number]):
             cuts, boxes, held = self._spreads[number]
             if self._holding(*self._members[number][0]).cuts == ():
-                wholes.setdefault((held, led[number]), []).append(number)
+                wholes.setdefault(held, []).append(number)
             else:
                 row = rows.setdefault((held, held.next_turn(sizes[number])), len(rows))
                 tensors[number].shards = Shards(self._names[number][0], row, cuts, boxes)
         self.manifest.writers = [held.writers(turn) for held, turn in rows]
         parts: dict[int, list[tuple[int, int]]] = {}
-        for (held, is_led), numbers in wholes.items():
-            ranks = [int(held.ranks.min())] if is_led else held.ranks.tolist()
+        for held, numbers in wholes.items():
+            ranks = held.ranks.tolist()
             parts.update(zip(numbers, replicas.share_out([sizes[n] for n in numbers], ranks), strict=True))
         for number, members in enumerate(self._members):
-            compare = self._spreads[number].replicas.most > 1 and bool(sizes[number]) and not led[number]
+            compare = self._spreads[number].replicas.most > 1 and bool(sizes[number])
             for tree, stored in members:
                 task = Task(
                     stored, number, *self._names[number], compare, tensors[number].shards, parts.get(number, [])

@@ -32,7 +32,7 @@ class Description(Struct):
 
     manifest: Manifest
     holdings: list[Holding]  # for each stored tensor
-    broadcast: list[int]
+    broadcast: list[int]  # the stored tensors that another rank is about to overwrite
     has_own_values: bool
 
 

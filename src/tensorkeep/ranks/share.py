@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import msgspec
 
 from tensorkeep import dtypes
+from tensorkeep.arrays.lazy import MadeArray
 from tensorkeep.arrays.scattered import Scattered
+from tensorkeep.errors import MismatchError
 from tensorkeep.format import grid, paths
 from tensorkeep.format.header import CHUNK_BYTES
 from tensorkeep.format.manifest import DataFile, Manifest, Piece, Stored
 from tensorkeep.groups.meeting import Message
+from tensorkeep.memory import Bytes
 from tensorkeep.native import folder, plan
 from tensorkeep.native.folder import MANIFEST
 from tensorkeep.native.plan import FilePlan
@@ -20,6 +23,38 @@ from tensorkeep.transfer import workers
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.writes import Content, Slice
 from tensorkeep.tree.encode import Encoded, Item, RankState
+
+
+class _Repeated(Content):
+    """A `Lazy` that ranks have compared. Each writes a part of what it makes next, so that must be the same."""
+
+    any_thread = False
+
+    def __init__(self, lazy: MadeArray) -> None:
+        self.nbytes = lazy.nbytes
+        self._lazy = lazy
+        self._digest = b""
+        self._made: Content | None = None
+
+    def digest(self) -> bytes:
+        self._digest = self._digest or self._lazy.digest()
+        return self._digest
+
+    def fill(self, start: int, out: Bytes) -> None:
+        if self._made is None:
+            _, made = self._lazy._lazy._made(self._lazy.who)
+            if made.digest() != self.digest():
+                raise MismatchError(
+                    f"{self._lazy.who} made other values when it was asked again, so nothing was saved. "
+                    "With group=, make() must be repeatable, and must not talk to other ranks."
+                )
+            self._made = made
+        self._made.fill(start, out)
+        if start + len(out) == self.nbytes:
+            self.let_go()
+
+    def let_go(self) -> None:
+        self._made = None
 
 
 class Share:
@@ -34,6 +69,7 @@ class Share:
         self.names: list[str] = []  # of its data files, once they are begun
         for task in assigned.tasks[messages.key_of(said.common)]:
             content, stored = state.common.items[task.stored].content, state.common.manifest.tensors[task.stored]
+            content = _Repeated(content) if task.compare and isinstance(content, MadeArray) else content
             self._replicated += messages.cell_contents(content) if task.compare else []
             if task.shards:
                 assert isinstance(content, Scattered)

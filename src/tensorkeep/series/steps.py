@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tensorkeep.arrays import scattered
+from tensorkeep.arrays.base import UnstorableError
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.native import folder, index
 from tensorkeep.native.folder import MANIFEST
@@ -36,6 +38,8 @@ def recordable(metrics: Mapping[str, Any] | None) -> dict[str, float | str]:
         raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}")
     found: dict[str, float | str] = {}
     for name, value in (metrics or {}).items():
+        if _is_one_ranks_share(value):
+            raise TypeError(f"this rank has only a part of the metric {name!r}. Call full_tensor() on it first.")
         try:
             name.encode()
             number = (value.detach() if hasattr(value, "detach") else value).__float__()
@@ -43,6 +47,15 @@ def recordable(metrics: Mapping[str, Any] | None) -> dict[str, float | str]:
             raise TypeError(f"metrics must map strings to single numbers, and {name!r} does not") from None
         found[str.__str__(name)] = number if math.isfinite(number) else repr(number)
     return found
+
+
+def _is_one_ranks_share(value: Any) -> bool:
+    """As the sum or the mean of a sharded tensor is, whose `float` gives this rank's term without a word."""
+    try:
+        shared = scattered.describe(value)
+    except UnstorableError:
+        return True
+    return shared is not None and shared.whole() is None
 
 
 class Steps:
