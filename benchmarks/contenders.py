@@ -2,36 +2,22 @@
 
 import os
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+import warnings
 
-import machine
 import numpy as np
 import safetensors.torch
 import tensorizer
 import torch
 import torch.distributed.checkpoint as dcp
+from race import OURS, Contender, synced
 
 import tensorkeep as tk
 from tensorkeep import memory
 
+warnings.filterwarnings("ignore", "torch.distributed is")
 CORES = len(os.sched_getaffinity(0))
 RAW_REQUEST = 4 << 20
-OURS, RAW = "tensorkeep", "raw disk"
-
-
-class Contender(NamedTuple):
-    save: Callable | None
-    load: Callable
-    reads: str | None = None  # the contender whose file it loads, if it writes none
-
-
-def synced(save):
-    def run(state, path):
-        save(state, path)
-        machine.sync(path)
-
-    return run
+RAW = "raw disk"
 
 
 def tensorizer_save(state, path):

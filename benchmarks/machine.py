@@ -1,8 +1,11 @@
 """Puts the machine into the same state before every timed call. Linux only."""
 
+import gc
 import mmap
 import os
 import platform
+import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -58,8 +61,8 @@ def cached_share(path):
     return cached / sum(sizes.values())
 
 
-def _status(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+def _status(field, file="/proc/self/status"):
+    line = next(line for line in Path(file).read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) << 10
 
 
@@ -69,3 +72,26 @@ def with_peak(function):
     before = _status("VmRSS")
     result = function()
     return result, _status("VmHWM") - before
+
+
+def is_in_memory(folder):
+    return subprocess.check_output(["stat", "--file-system", "--format=%T", folder], text=True).strip() == "tmpfs"
+
+
+def prepare(path, *, warm):
+    (cache if warm else evict)(path)
+    share = cached_share(path)
+    assert abs(share - warm) < 0.02, f"{share:.0%} of {path} is cached"
+
+
+def timed(function, payload, *args):
+    """Its result, its seconds, and its peak of memory."""
+    gc.collect()
+    touch_memory(min(2 * payload, _status("MemAvailable", "/proc/meminfo") // 2) or 1)
+
+    def run():
+        start = time.perf_counter()
+        return function(*args), time.perf_counter() - start
+
+    (result, seconds), peak = with_peak(run)
+    return result, seconds, peak

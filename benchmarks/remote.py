@@ -1,26 +1,24 @@
 """Saves to and loads from MinIO on loopback beside the peers, plain and with a delay on each request."""
 
-import argparse
 import multiprocessing
 import os
 import random
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
-from pathlib import Path
 
 import latency
 import machine
+import race
 import runai_model_streamer as runai
 import s3fs
+import tables
 import tensorizer
 import torch
 from contenders import CORES, OURS, tensorizer_save
 from runai_model_streamer.s3_utils.s3_utils import S3Credentials
-from speed import fingerprint, size_of, timed, transformer
+from weights import fingerprint, size_of, transformer
 
 import tensorkeep as tk
 
@@ -69,64 +67,37 @@ def load_here(name, endpoint, payload):
     os.environ.update(servers.variables(endpoint), RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
     if name == TENSORIZER:  # it reads S3 by a signed URL
         endpoint = servers.boto(endpoint).generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": name})
-    state, seconds, peak = timed(partial(LOADS[name], endpoint), payload)
+    state, seconds, peak = machine.timed(LOADS[name], payload, endpoint)
     return fingerprint(state), seconds, peak - payload
 
 
-def one_round(state, endpoints, shuffled, results):
+def one_round(state, endpoints, shuffled, seconds, peaks):
+    def record(key, *figures):
+        for results, figure in zip((seconds, peaks), figures, strict=True):
+            results[key].append(figure)
+
     payload, expected = size_of(state), fingerprint(state)
     for link, endpoint in endpoints.items():
         for name in shuffled(SAVES):
             os.sync()  # so that nobody pays for the writes of another
-            results[name, f"save{link}"].append(timed(partial(SAVES[name], state, endpoint), payload)[1:])
+            record((name, f"save{link}"), *machine.timed(SAVES[name], payload, state, endpoint)[1:])
         os.sync()
         for name in shuffled(LOADS):
             with ProcessPoolExecutor(1) as fresh:
                 found, *figures = fresh.submit(load_here, name, endpoint, payload).result()
             assert found == expected, f"{name} loaded other values"
-            results[name, f"load{link}"].append(figures)
-
-
-def report(results):
-    columns = list(dict.fromkeys(column for _, column in results))
-
-    def row(label, cell):
-        print(f"| {label} | {' | '.join(map(cell, columns))} |")
-
-    def runs(name, column):
-        return [seconds for seconds, _ in results.get((name, column), ())]
-
-    def seconds(name, column):
-        found = runs(name, column)
-        return f"{statistics.median(found):.2f} ({min(found):.2f}-{max(found):.2f})" if found else ""
-
-    def ratio(name, column):
-        found = runs(name, column)
-        return f"**{statistics.median(found) / statistics.median(runs(OURS, column)):.2f}**" if found else ""
-
-    row("Seconds: median (range)", str)
-    row("---", lambda column: "---")
-    for name in LOADS:
-        row(name, partial(seconds, name))
-    for name in (TORCH, RUNAI, TENSORIZER):
-        row(f"**{name} / tensorkeep**", partial(ratio, name))
-    row(
-        "tensorkeep's memory beyond the state", lambda c: f"{max(peak for _, peak in results[OURS, c]) / 2**20:.0f} MiB"
-    )
+            record((name, f"load{link}"), *figures)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=2.0)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser = race.parser(__doc__, rounds=2)
     parser.add_argument("--milliseconds", type=int, default=20, help="added to each request")
-    parser.add_argument("--folder", type=Path, default=Path.cwd(), help="for the server's data: four times the size")
     options = parser.parse_args()
     for name in filter(servers.is_cloud_variable, list(os.environ)):
         del os.environ[name]
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["torch.distributed.checkpoint", "tensorizer", "s3fs", "obstore"])
-    state, results = transformer(options.gigabytes), defaultdict(list)
+    state, seconds, peaks = transformer(options.gigabytes), defaultdict(list), defaultdict(list)
     print(f"{size_of(state) / 1e9:.2f} GB in {len(state)} tensors; {machine.describe()}, torch {torch.__version__}\n")
     with servers.minio(options.folder) as plain:
         os.environ.update(servers.variables(plain))
@@ -140,8 +111,13 @@ def main():
                 print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
                 order = random.Random(number)
                 endpoints = {"": plain, f", +{options.milliseconds} ms": far}
-                one_round(state, endpoints, lambda names, order=order: order.sample([*names], len(names)), results)
-    report(results)
+                one_round(
+                    state, endpoints, lambda names, order=order: order.sample([*names], len(names)), seconds, peaks
+                )
+    tables.seconds_table(seconds, LOADS)
+    for name in (TORCH, RUNAI, TENSORIZER):
+        tables.ratio_row(seconds, f"{name} / {OURS}", [name], OURS)
+    tables.memory_row(peaks, OURS)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,34 @@
+"""The benchmarks that need no more than the tests do run here, at a size that says nothing about speed."""
+
+import subprocess
+import sys
+
+import planning
+import pytest
+
+from support.process import TESTS, environment
+
+SCRIPTS = {
+    "dropin.py": ([], "**patched / plain**"),
+    "foreign.py": ([], "**best way of safetensors / tensorkeep**"),
+    "gpu.py": (["--device=cpu"], "tensorkeep, pinned"),
+    "inspecting.py": ([], "safetensors"),
+    "onnx_export.py": (["--layers=1", "--models", "base"], "base"),
+    "two_ranks.py": ([], "**DCP / tensorkeep**"),
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_it_prints_a_table_and_leaves_nothing(tmp_path, script):
+    words, label = SCRIPTS[script]
+    command = [sys.executable, TESTS.parent / "benchmarks" / script, "--gigabytes=0.004", "--rounds=1", *words]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-4000:]
+    table = [line.split("|")[1:] for line in done.stdout.splitlines() if line.startswith("|")]
+    assert label in [cells[0].strip() for cells in table]
+    assert len(set(map(len, table))) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_manifest_of_8192_ranks_with_1000_sharded_tensors_is_under_10_mb():
+    assert planning.measure(8192)[0] < 10e6
