@@ -34,7 +34,7 @@ _RANKS_INDEX = re.compile(r"__\d+\.metadata")
 
 def open_folder(name: str, store: Store) -> Source | None:
     names = set(store.names())
-    if not any(file.endswith(".distcp") for file in names) and not _has_index(store, names):
+    if not any(file.endswith(".distcp") for file in names) and not has_index(store, names):
         if {_COMMON, _BACKENDS} <= names and b'"zarr"' in members.read(store, _BACKENDS):
             raise FormatError("this is a Megatron checkpoint with the zarr backend. Save it again as torch_dist.")
         return None
@@ -53,7 +53,7 @@ def open_folder(name: str, store: Store) -> Source | None:
         return source
 
 
-def _has_index(store: Store, names: set[str]) -> bool:
+def has_index(store: Store, names: set[str]) -> bool:
     """Other programs use its name too."""
     if _INDEX not in names or members.listing(store.child(_INDEX)):
         return False
@@ -101,6 +101,7 @@ class _DcpSource(TableSource):
         self._files, self._table = files, Table()
         self._damage: list[CorruptError] = []
         self._all_checked = True
+        self.common_keys: list[str] = []  # those of the root's keys that are from Megatron's common.pt
         with _within(_INDEX):
             index = files.whole(_INDEX)
             entries = dcp_index.read(self._table, files.holding(index), index.size)
@@ -143,7 +144,7 @@ class _DcpSource(TableSource):
         value, taken = self._saved(self._files.whole(_COMMON), _COMMON), set(root.pairs[::2])
         plain = type(value) is Call and value.kind == "dict"
         if plain and all(type(key) is str and key not in taken for key in value.pairs[::2]):
-            root.pairs = [*root.pairs, *value.pairs]
+            root.pairs, self.common_keys = [*root.pairs, *value.pairs], list(value.pairs[::2])
         else:
             root.pairs = [*root.pairs, _COMMON, value]
 
