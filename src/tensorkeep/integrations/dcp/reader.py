@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from tensorkeep.errors import FormatError, MismatchError, UnsupportedError, naming, printable, quote, warn
+from tensorkeep.foreign.dcp import has_index
 from tensorkeep.format.manifest import malformed
 from tensorkeep.integrations.dcp import keys, saved
 from tensorkeep.integrations.dcp.folder import Folder
@@ -23,9 +24,8 @@ from tensorkeep.integrations.dcp.planner import LoadPlanner, Values, empty_dicts
 from tensorkeep.integrations.dcp.saved import Allowed, Part, Saved
 from tensorkeep.integrations.torch import stock
 from tensorkeep.locations import StorageOptions
-from tensorkeep.stores.base import IO, Store
-from tensorkeep.foreign.dcp import has_index
 from tensorkeep.native.folder import MANIFEST
+from tensorkeep.stores.base import IO, Store
 
 
 class Reader(Folder, dcp.StorageReader):
