@@ -184,11 +184,20 @@ def test_an_object_that_is_not_loaded_stays(path):
     assert target == {"step": 1, "more": {"config": config, "pair": (config, 1)}}
 
 
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
 def test_a_folder_with_both_kinds_of_checkpoint_is_refused(path):
     dcp.save({"step": 1}, storage_writer=Writer(path))
     dcp.save({"step": 2}, checkpoint_id=path)
     with pytest.raises(tk.FormatError, match="beside a tensorkeep one"):
         load({"step": 0}, path)
+
+
+def test_a_wrapper_subclass_is_filled_through_its_own_copy(path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    dcp.save({"w": torch.ones(2, 3)}, storage_writer=Writer(path))
+    load({"w": (both := TwoTensor(torch.zeros(2, 3), torch.zeros(2, 3)))}, path)
+    assert both.a.all() and both.b.all()
 
 
 def test_a_flipped_bit_is_found(path):

@@ -1,6 +1,7 @@
 """The DCP plug-ins on real ranks."""
 
 import errno
+import gc
 import multiprocessing
 import os
 
@@ -146,3 +147,44 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_commits_nothing(path):
     assert tk.load(path.with_name("either"))["seed"] in (0, 1)
     with pytest.raises(tk.MismatchError, match="each of 2 ranks"):
         load({"seed": 0}, path.with_name("own"))
+
+
+def die_while_writing(rank, path):
+    dcp.save(state := {"w": spread(numbered(4, 3))}, storage_writer=Writer(path))
+    before = sorted(os.listdir(path))
+    state["w"] += 1
+    if rank:
+        LocalWriter.write = lambda *args: os._exit(1)
+    with pytest.raises(RuntimeError):
+        dcp.save(state, storage_writer=Writer(path))
+    gc.collect()
+    return sorted(os.listdir(path)) == before
+
+
+def test_a_rank_that_dies_leaves_the_last_checkpoint_and_no_draft(path):
+    assert ranks.run(2, die_while_writing, path, timeout=30, may_die=True) == [True, ranks.DIED]
+    assert torch.equal(tk.load(path)["w"], numbered(4, 3))
+
+
+def use_several_chunks(rank, path):
+    from torch.distributed._shard import sharded_tensor as legacy
+    from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+
+    def cut(axis):
+        return legacy.zeros(ChunkShardingSpec(axis, [f"rank:{at % 2}/cpu" for at in range(4)]), 8, 4)
+
+    def pairs(tensor):
+        for shard in tensor.local_shards():
+            (top, left), (rows, columns) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+            yield shard.tensor, numbered(8, 4)[top : top + rows, left : left + columns]
+
+    for part, values in pairs(saved := cut(0)):
+        part.copy_(values)
+    dcp.save({"w": saved}, storage_writer=Writer(path))
+    load({"w": (target := cut(1))}, path)
+    return [torch.equal(*pair) for pair in pairs(target)]
+
+
+def test_a_rank_may_hold_several_chunks_of_a_key(path):
+    assert ranks.run(2, use_several_chunks, path) == [[True, True]] * 2
+    assert torch.equal(tk.load(path)["w"], numbered(8, 4))

@@ -13,6 +13,8 @@ LIBRARIES = {
     "lightning": ["lightning", "lightning_fabric"],
     "transformers": ["transformers"],
     "onnx": ["onnx", "onnx_ir"],
+    "dcp": ["torch"],
+    "megatron": ["megatron"],
 }
 
 
@@ -27,7 +29,7 @@ def test_the_page_and_the_module_name_a_tested_version(name):
     source = TESTS.parent / "src" / "tensorkeep" / "integrations" / name
     module = source / "__init__.py" if source.is_dir() else source.with_suffix(".py")
     stated = (
-        re.search(r"(?i)tested with\s+(?:\w+\s+)?(\d[\d.]*\d)", file.read_text("utf-8"))[1]
+        re.search(r"(?i)tested with\s+(?:[\w-]+\s+)?(\d[\d.]*\d)", file.read_text("utf-8"))[1]
         for file in (module, TESTS.parent / "docs" / f"{name}.md")
     )
     assert next(stated) == next(stated)
@@ -48,4 +50,12 @@ def test_a_missing_library_gives_its_install_command():
         " ".join(library for libraries in LIBRARIES.values() for library in libraries),
     )
     commands = [line.partition("pip install ")[2] for line in said.splitlines()]
-    assert commands == ["'.[torch]'", "deepspeed", "lightning", "'.[transformers]'", "'.[onnx]'"]
+    assert commands == [
+        "'.[torch]'",
+        "deepspeed",
+        "lightning",
+        "'.[transformers]'",
+        "'.[onnx]'",
+        "'.[torch]'",
+        "megatron-core",
+    ]

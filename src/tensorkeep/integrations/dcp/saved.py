@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -95,8 +96,8 @@ class Saved:
             if dense := targets.dense(tensor):
                 fills.add(Fill(key, tensor, *dense, part, cast))
             else:  # a subclass that keeps its values in a way of its own
-                plain = Tensor(node.stored, "torch", part.view)
-                fills.remake(Remake(key, plain, Want(arrays.adapter("torch"), cast), tensor.copy_))
+                plain, adapter = Tensor(node.stored, "torch", part.view), arrays.adapter("torch")
+                fills.remake(Remake(key, plain, Want(adapter, cast), partial(adapter.assign, tensor)))
         fills.drop_overflows(report)
         fills.drop_conflicts(report)
         if report:
@@ -109,7 +110,7 @@ class Saved:
 
 def fill(fills: Fills) -> None:
     try:
-        fills.run(None)
+        fills.run(None, pinned=False)
     except CorruptError as error:
         raise CorruptError(f"{error} The target may be partly written: do not train on it.") from None
 

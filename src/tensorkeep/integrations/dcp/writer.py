@@ -108,7 +108,7 @@ class Writer(Folder, dcp.StorageWriter):
         return {**vars(self), "_thread": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _thread=threading.local())
+        self.__dict__ = {**state, "_thread": threading.local()}
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id)

@@ -65,7 +65,7 @@ class SaveStrategy(TorchDistSaveShardedStrategy):  # type: ignore[misc]
                 state = _state(sharded)
                 if meeting.rank == 0 and (data := job.take_common(state, folder)):
                     state[COMMON] = opened.enter_context(api.open(io.BytesIO(data))).tree
-                return how(job, meeting, state)
+                return how(job, meeting, state, pinned=False)
 
 
 class _Save(Save):
