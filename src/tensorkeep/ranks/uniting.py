@@ -46,7 +46,8 @@ def refuse_differences(differences: list[tuple[str, int, int]]) -> None:
         more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
         raise MismatchError(
             f"the ranks have different values under the same keys, so nothing was saved:{''.join(lines[:_MOST_LISTED])}"
-            f"{more}\nWrap what each rank has for itself in tensorkeep.PerRank, or give it a key of its own."
+            f"{more}\nWrap what each rank has for itself in tensorkeep.PerRank, or give it a key of its own. "
+            "An object without state_dict() must be wrapped as a whole."
         )
 
 
