@@ -6,12 +6,12 @@ READY := .venv/ready
 SERVERS := .venv/servers
 AZURITE := azurite@3.37.0
 
-.PHONY: demo test lint test-big fuzz bench bench-remote servers
+.PHONY: demo test lint docs wheel test-big fuzz bench bench-remote servers
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint servers
+test: lint wheel servers
 	$(BIN)/pytest
 
 lint: $(READY)
@@ -19,6 +19,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build
+
+wheel: $(READY)
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	$(BIN)/python -m venv --clear --without-pip build/empty
+	$(BIN)/pip --python build/empty/bin/python install --quiet --no-compile dist/*.whl
+	build/empty/bin/python -I tests/installed.py
+	rm -rf build/empty
 
 test-big: servers
 	$(BIN)/pytest -m big
