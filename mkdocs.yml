@@ -21,6 +21,8 @@ nav:
       - lightning.md
       - transformers.md
       - deepspeed.md
+      - dcp.md
+      - megatron.md
       - onnx.md
   - Reference:
       - api.md
