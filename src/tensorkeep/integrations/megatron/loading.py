@@ -11,7 +11,6 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 
 from tensorkeep import dtypes
-from tensorkeep.api import _refuse_other_checkpoints
 from tensorkeep.errors import FormatError, MismatchError, UnsupportedError, printable, quote, warn
 from tensorkeep.format.manifest import Tensor
 from tensorkeep.groups import group_of
@@ -19,6 +18,7 @@ from tensorkeep.groups.meeting import Meeting, Message
 from tensorkeep.integrations.dcp import saved as reading
 from tensorkeep.integrations.dcp.saved import Allowed, Part, Saved
 from tensorkeep.integrations.megatron import common, layout
+from tensorkeep.ranks.reading import _refuse_other_checkpoints
 from tensorkeep.stores.base import IO
 
 _MOST_LISTED = 20
