@@ -98,7 +98,7 @@ class Saved:
             else:  # a subclass that keeps its values in a way of its own
                 plain, adapter = Tensor(node.stored, "torch", part.view), arrays.adapter("torch")
                 fills.remake(Remake(key, plain, Want(adapter, cast), partial(adapter.assign, tensor)))
-        fills.drop_overflows(report)
+        fills.drop_overflows(fills.overflows(), report)
         fills.drop_conflicts(report)
         if report:
             raise MismatchError(report.notice())
