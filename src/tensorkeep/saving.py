@@ -15,7 +15,7 @@ from tensorkeep.ranks.collective import SharedState
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer.progress import Meter, Progress, metering
 from tensorkeep.transfer.snapshot import Staging
-from tensorkeep.tree.encode import Encoded
+from tensorkeep.tree.encoded import Encoded
 
 
 class Save:

@@ -7,14 +7,11 @@ import msgspec
 
 from tensorkeep.arrays.base import Array
 from tensorkeep.converting.choice import Choice
-from tensorkeep.format import paths, scalars
+from tensorkeep.format import scalars
 from tensorkeep.format.check import check
 from tensorkeep.format.manifest import Blob, Composite, Manifest, Node, Optimizer, Piece, Scalar, Slot, Stored, Tensor
-from tensorkeep.transfer.writes import Content
-from tensorkeep.tree import blobs, sharing
-from tensorkeep.tree.encode import Encoded, Item
-
-_Large = tuple[str, Stored, Content]  # a blob's kind, and its bytes
+from tensorkeep.tree import blobs
+from tensorkeep.tree.encoded import Encoded, Item, Large, with_contents
 
 
 def whole(choice: Choice) -> Encoded:
@@ -35,7 +32,9 @@ def whole(choice: Choice) -> Encoded:
     ]
     manifest = Manifest(numbers[choice.root], nodes, [], optimizers)
     arrays = {numbers[index]: array for index, array in choice.arrays.items()}
-    return _encoded(manifest, arrays, {numbers[index]: found for index, found in large.items() if index in kept})
+    encoded = with_contents(manifest, arrays, {numbers[at]: found for at, found in large.items() if at in kept})
+    check(manifest)
+    return encoded
 
 
 def flat(entries: Mapping[str, Array]) -> Encoded:
@@ -47,44 +46,18 @@ def flat(entries: Mapping[str, Array]) -> Encoded:
     return Encoded(Manifest(2 * count, nodes, tensors), [Item(name, "tensor", one) for name, one in entries.items()])
 
 
-def _encoded(manifest: Manifest, arrays: Mapping[int, Array], large: Mapping[int, _Large]) -> Encoded:
-    nodes, indices, items = manifest.nodes, list(arrays), []
-    storings = sharing.plan(list(arrays.values()))
-    for number, storing in enumerate(storings):
-        manifest.tensors.append(storing.stored)
-        for position, view in storing.views.items():
-            nodes[indices[position]] = msgspec.structs.replace(arrays[indices[position]].node, stored=number, view=view)
-    for index, (kind, stored, _) in large.items():
-        nodes[index] = Blob(kind, len(manifest.tensors))
-        manifest.tensors.append(stored)
-    visits = list(paths.walk(nodes, manifest.root))
-    names = {index: name for name, index in reversed(paths.tensor_names(nodes, visits).items())}
-    for storing in storings:
-        name = names[indices[min(storing.views) if storing.owner is None else storing.owner]]
-        items.append(Item(name, "span" if storing.owner is None else "tensor", storing.content))
-    first_paths, blob_names = {visit.node: visit.path for visit in reversed(visits)}, paths.Names()
-    items += [Item(blob_names.take(first_paths.get(index, "")), "blob", found[2]) for index, found in large.items()]
-    for stored in manifest.tensors:
-        stored.pieces = [Piece("")]
-    check(manifest)
-    return Encoded(manifest, items)
-
-
-def _large(choice: Choice, index: int) -> _Large | None:
+def _large(choice: Choice, index: int) -> Large | None:
     """Another format's reader may have kept in its nodes what is too large for our manifest."""
     node = choice.nodes[index]
     if type(node) is Blob:
         array = choice.blob(node)
-        return node.kind, Stored(array.dtype.name, array.shape, []), array
+        return Large(node.kind, Stored(array.dtype.name, array.shape, []), array)
     value: Any = node
     if type(node) is Scalar:
         value = scalars.decode(node)
     elif type(node) is Composite and node.kind in ("list", "tuple") and node.state is None:
         value = _numbers(choice.nodes, node.args or node.items, tuple if node.kind == "tuple" else list)
-    if (found := blobs.content_of(value)) is None:
-        return None
-    dtype, content = found
-    return type(value).__name__, Stored(dtype.name, (content.nbytes // dtype.itemsize,), []), content
+    return blobs.large(value)
 
 
 def _numbers(nodes: Sequence[Node], members: Sequence[int], cls: type) -> Any:

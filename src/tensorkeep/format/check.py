@@ -88,11 +88,11 @@ def _cells(shape: strides.Shape, shards: Shards) -> int | None:
 
 
 def _check_view(view: View, stored: Stored) -> None:
-    itemsize = check_shape(view.dtype, view.shape)
+    check_shape(view.dtype, view.shape)
     if len(view.strides) != len(view.shape) or stored.strides is not None:
         raise malformed("a view does not fit its tensor")
-    low, high = strides.reach(view.shape, view.strides, itemsize)
-    if view.offset + low < 0 or view.offset + high > stored.nbytes:
+    low, high = view.bounds()
+    if low < 0 or high > stored.nbytes:
         raise malformed("a view reaches outside its tensor")
 
 
@@ -107,9 +107,9 @@ def _check_nodes(manifest: Manifest) -> None:
     users = Counter([node.stored for node in holders])
     if max(users, default=-1) >= len(tensors):
         raise malformed("a node refers to a tensor that is missing")
-    for node in [node for node in holders if type(node) is Blob or node.view or node.big_endian]:
+    for node in holders:
         stored = tensors[node.stored]
-        if type(node) is Blob:
+        if isinstance(node, Blob):
             if len(stored.shape) != 1 or stored.dtype not in scalars.BLOB_DTYPES.get(node.kind, ()):
                 raise malformed("a blob does not fit its tensor")
         elif node.view:
@@ -117,7 +117,7 @@ def _check_nodes(manifest: Manifest) -> None:
             if node.big_endian and node.view.shape != stored.shape:
                 raise malformed("a big-endian array is a view")
         # These are converted as they load, and so must have their bytes to themselves.
-        if (type(node) is Blob or node.big_endian) and users[node.stored] > 1:
+        if (isinstance(node, Blob) or node.big_endian) and users[node.stored] > 1:
             raise malformed("a blob or a big-endian array shares its bytes")
     for optimizer in manifest.optimizers:
         parameters = [slot.parameter for slot in optimizer.slots if slot.parameter is not None]

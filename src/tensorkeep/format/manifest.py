@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from tensorkeep import dtypes
 from tensorkeep.errors import CorruptError, LimitError
 from tensorkeep.format import limits
-from tensorkeep.strides import c_strides
+from tensorkeep.strides import c_strides, reach
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=limits.SIZE)]
 Stride: TypeAlias = Annotated[int, Meta(ge=-limits.SIZE, le=limits.SIZE)]
@@ -67,6 +67,15 @@ class View(Struct, array_like=True, frozen=True, gc=False):
     shape: tuple[Count, ...]
     strides: tuple[Stride, ...]
     offset: Count = 0
+
+    @property
+    def itemsize(self) -> int:
+        return dtypes.lookup(self.dtype).itemsize
+
+    def bounds(self) -> tuple[int, int]:
+        """The range of the stored tensor's bytes that it touches."""
+        low, high = reach(self.shape, self.strides, self.itemsize)
+        return self.offset + low, self.offset + high
 
 
 class Tensor(_Row, tag="tensor"):

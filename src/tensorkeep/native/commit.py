@@ -20,7 +20,7 @@ from tensorkeep.stores.base import Draft, Store
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.resend import Writable
 from tensorkeep.transfer.snapshot import Staging
-from tensorkeep.tree.encode import Encoded
+from tensorkeep.tree.encoded import Encoded
 
 Job: TypeAlias = Callable[[Meter], object]
 # Commits a folder, which may be a series' step, and returns the names of the data files that this process wrote.

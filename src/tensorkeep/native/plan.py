@@ -21,7 +21,7 @@ from tensorkeep.transfer import resend, writes
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.snapshot import Staging
 from tensorkeep.transfer.writes import Run, Written
-from tensorkeep.tree.encode import Encoded, Item
+from tensorkeep.tree.encoded import Encoded, Item
 
 SMALLEST_FILE = 2 * BLOCK  # a header and one block of data
 _LONGEST_IN_HEADER = 1 << 20  # of a nested state's manifest

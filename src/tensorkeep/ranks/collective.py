@@ -16,7 +16,8 @@ from tensorkeep.ranks.share import Share
 from tensorkeep.stores.base import Draft, Store
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.snapshot import Staging
-from tensorkeep.tree.encode import Encoded, encode_rank
+from tensorkeep.tree.encode import encode_rank
+from tensorkeep.tree.encoded import Encoded
 
 
 class SharedState(commit.FolderState):

@@ -22,7 +22,8 @@ from tensorkeep.stores.base import Store
 from tensorkeep.transfer import workers
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.writes import Content, Slice
-from tensorkeep.tree.encode import Encoded, Item, RankState
+from tensorkeep.tree.encode import RankState
+from tensorkeep.tree.encoded import Encoded, Item
 
 
 class _Repeated(Content):

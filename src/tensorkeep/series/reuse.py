@@ -19,7 +19,7 @@ from tensorkeep.native.plan import FilePlan, Planned
 from tensorkeep.stores.base import Store
 from tensorkeep.transfer import workers
 from tensorkeep.transfer.progress import Meter
-from tensorkeep.tree.encode import Encoded
+from tensorkeep.tree.encoded import Encoded
 
 K = TypeVar("K")
 _WORTH_A_FILE = 64 << 10
@@ -143,7 +143,9 @@ def _is_same(entry: Planned, known: Header) -> bool:
         return False
     buffer, digests = np.empty(min(size, CHUNK_BYTES), np.uint8), known.digests[entry.name]
     for number, start in enumerate(range(0, size, CHUNK_BYTES)):
-        content.fill(start, chunk := buffer[: size - start])
+        chunk = content.lend(start, min(CHUNK_BYTES, size - start))
+        if chunk is None:
+            content.fill(start, chunk := buffer[: size - start])
         if header.digest(chunk) != digests[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]:
             content.let_go()
             return False

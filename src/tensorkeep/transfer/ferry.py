@@ -42,7 +42,7 @@ class Berth:
         self._streams = streams
         self._open: dict[Hashable, Any] = {}
         ending = weakref.finalize(self, _release, streams, self._open, streams.pin(self.data, device), self.data)
-        ending.atexit = False  # type: ignore[misc]  # the device may be gone by then
+        ending.atexit = False  # the device may be gone by then
 
     def queueing(self, device: Hashable, after: object) -> AbstractContextManager[object]:
         if device not in self._open:

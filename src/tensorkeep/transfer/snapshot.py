@@ -12,7 +12,7 @@ from tensorkeep.transfer import workers
 from tensorkeep.transfer.ferry import Berth
 from tensorkeep.transfer.writes import Content
 
-_LINE = 64  # every copy starts on a line of the CPU's cache
+_LINE = 64  # every copy starts on a line of the CPU's cache, and a large one on a block, for direct writes
 _ROOM_TO_GROW = 16  # one part in this many, which costs nothing until it is touched
 _QUEUED_AT_ONCE = 64 << 20  # a device makes a strided tensor's part contiguous first, in memory of its own
 
@@ -27,6 +27,9 @@ class Copy(Content):
     def fill(self, start: int, out: Bytes) -> None:
         memory.copy(out, self.data[start : start + len(out)])
 
+    def lend(self, start: int, size: int) -> Bytes | None:
+        return self.data[start : start + size]
+
 
 class Staging:
     """The memory of one snapshot at a time. Using it again spares the page faults, which are most of a copy."""
@@ -39,17 +42,17 @@ class Staging:
         self._berth: Berth | None = None  # if that memory is pinned
 
     def snapshot(self, contents: Sequence[Content]) -> list[Copy]:
-        size = sum(memory.round_up(content.nbytes, _LINE) for content in contents)
+        starts, size = [], 0
+        for content in contents:
+            starts.append(memory.round_up(size, memory.BLOCK if content.nbytes >= CHUNK_BYTES // 2 else _LINE))
+            size = starts[-1] + content.nbytes
         crossing = next((content.crossing for content in contents if content.crossing and content.nbytes), None)
         if not size <= len(self._memory) <= 2 * size or (crossing and not self._berth):
             self.release()
             room = size + size // _ROOM_TO_GROW
             self._berth = Berth(crossing.ferry.streams, room, crossing.device) if crossing else None
             self._memory = self._berth.data if self._berth else memory.aligned(room)
-        copies, at = [], 0
-        for content in contents:
-            copies.append(Copy(self._memory[at : at + content.nbytes]))
-            at += memory.round_up(content.nbytes, _LINE)
+        copies = [Copy(self._memory[at : at + one.nbytes]) for at, one in zip(starts, contents, strict=True)]
         threads = min(workers.cores(), 1 + size // CHUNK_BYTES)
         try:
             self._queue(contents, copies)

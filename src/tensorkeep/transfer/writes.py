@@ -1,6 +1,7 @@
 """Writes entries: copy a few MiB into a reused buffer, hash the copy, and write that same copy.
 
 So a checksum always describes the bytes in the file, even if a tensor changes during the save.
+Only a snapshot, which cannot change, is hashed and written where it lies.
 """
 
 from abc import ABC, abstractmethod
@@ -36,6 +37,10 @@ class Content(ABC):
     @abstractmethod
     def fill(self, start: int, out: Bytes) -> None:
         """Copy the bytes from `start` on, a multiple of a block, into `out`."""
+
+    def lend(self, start: int, size: int) -> Bytes | None:
+        """Those bytes where they lie, if nobody can change them during the save."""
+        return None
 
     def use(self, ferries: Ferries) -> None:  # noqa: B027
         """From now on, give the bytes by a ferry, if they are on a device that has one."""
@@ -97,6 +102,7 @@ class _Window:
     buffer: Bytes
     data: Bytes
     offset: int | None  # unknown until the chunks before it have been compressed
+    is_lent: bool = False
     found: Written = field(default_factory=lambda: Written(bytearray(), []))
 
     def parts(self) -> Iterator[tuple[Run, Bytes]]:
@@ -183,8 +189,11 @@ class _Pass:
             if self._codec:
                 window = _Window(first_chunk, chunks, buffer, buffer[:size], None)
             else:
-                window = _Window(first_chunk, chunks, buffer, buffer[self._end % BLOCK :][:size], self._end)
-                self._end += size
+                offset, self._end = self._end, self._end + size
+                window = _Window(first_chunk, chunks, buffer, buffer[offset % BLOCK :][:size], offset)
+                lent = chunks[0].content.lend(chunks[0].start, size) if len(chunks) == 1 else None
+                if lent is not None and memory.address(lent) % BLOCK == offset % BLOCK:
+                    window.data, window.is_lent = lent, True
             if not all(chunk.content.any_thread for chunk in chunks):
                 for chunk, out in window.parts():
                     if not chunk.content.any_thread:
@@ -195,7 +204,7 @@ class _Pass:
     def _work(self, window: _Window) -> _Window:
         if not window.found.sizes:
             for chunk, out in window.parts():
-                if chunk.content.any_thread:
+                if chunk.content.any_thread and not window.is_lent:
                     chunk.content.fill(chunk.start, out)
                 window.found.digests.extend(digest(out))
                 window.found.sizes.append(chunk.size)

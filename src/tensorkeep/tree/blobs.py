@@ -13,9 +13,10 @@ from tensorkeep import dtypes, memory
 from tensorkeep.arrays.base import host_bytes
 from tensorkeep.dtypes import DType
 from tensorkeep.format import scalars
-from tensorkeep.format.manifest import malformed
+from tensorkeep.format.manifest import Stored, malformed
 from tensorkeep.memory import Bytes
 from tensorkeep.transfer.writes import Content
+from tensorkeep.tree.encoded import Large
 
 LONGEST_INLINE = 16 << 10  # bytes or characters
 _FEWEST_NUMBERS = 1024
@@ -62,8 +63,15 @@ class _Numbers(Content):
         values[:] = np.fromiter(self._numbers[first : first + len(values)], values.dtype, len(values))
 
 
-def content_of(value: Any) -> tuple[DType, Content] | None:
+def large(value: Any) -> Large | None:
     """The bytes of a value that is too large for the manifest. None for any other."""
+    if (found := content_of(value)) is None:
+        return None
+    dtype, content = found
+    return Large(type(value).__name__, Stored(dtype.name, (content.nbytes // dtype.itemsize,), []), content)
+
+
+def content_of(value: Any) -> tuple[DType, Content] | None:
     cls = type(value)
     if cls in (list, tuple):
         if len(value) < _FEWEST_NUMBERS or type(value[0]) not in _NUMBER_DTYPES or len(set(map(type, value))) > 1:

@@ -7,12 +7,9 @@ only mutable ones by identity.
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from tensorkeep import arrays, memory, trampoline
 from tensorkeep.arrays import jax_trees, scattered, torch_modules
 from tensorkeep.arrays.base import Adapter, Array, UnstorableError
-from tensorkeep.arrays.lazy import MadeArray
 from tensorkeep.errors import UnsupportedError, place, printable
 from tensorkeep.format import limits, paths, scalars
 from tensorkeep.format.check import check
@@ -20,39 +17,23 @@ from tensorkeep.format.forms import Form
 from tensorkeep.format.manifest import (
     CONTAINERS,
     PER_RANK,
-    Blob,
     Composite,
     Manifest,
     Node,
     Optimizer,
-    Piece,
     Slot,
-    Stored,
 )
 from tensorkeep.format.schedule import CircularError, too_deep
 from tensorkeep.per_rank import PerRank
 from tensorkeep.transfer.ferry import Ferries
-from tensorkeep.transfer.writes import Content
-from tensorkeep.tree import blobs, python_kinds, sharing, stateful, table
+from tensorkeep.tree import blobs, python_kinds, stateful, table
+from tensorkeep.tree.encoded import Encoded, Large, with_contents
 from tensorkeep.tree.set_order import SETS, SetOrder
 from tensorkeep.tree.stored import StoredLazy
 
 _MOST_LISTED = 20
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _IN_PROGRESS = -1
-
-
-class Item(NamedTuple):
-    """What a stored tensor's entries are made from."""
-
-    name: str
-    role: str  # "tensor" if it is exactly the tensor of that name, or else "span" or "blob"
-    content: Content
-
-
-class Encoded(NamedTuple):
-    manifest: Manifest  # each stored tensor has one piece so far, which is yet to be named
-    items: list[Item]  # one for each stored tensor
 
 
 class RankState(NamedTuple):
@@ -88,11 +69,8 @@ def _encode(encoder: "_Encoder", state: Any, pinned: bool) -> Encoded:
         raise UnsupportedError(f"cannot store {where}: it is among the arguments that would make it.") from None
     ferries: Ferries = {}
     for item in encoded.items if pinned else ():  # only now, since a `state_dict()` may queue work on a device
-        for content in (
-            [one.array for one in item.content.held]
-            if isinstance(item.content, scattered.Scattered)
-            else [item.content]
-        ):
+        held = [one.array for one in item.content.held] if isinstance(item.content, scattered.Scattered) else []
+        for content in (item.content, *held):
             content.use(ferries)
     return encoded
 
@@ -110,7 +88,7 @@ class _Encoder:
         self._state_dicts: dict[int, Any] = {}
         self._alive: list[Any] = []  # so that no id is used twice
         self._arrays: dict[int, Array] = {}  # by node, like the next two
-        self._blobs: dict[int, tuple[Stored, Content]] = {}
+        self._large: dict[int, Large] = {}
         self._failures: dict[int, str] = {}
         self._optimizers: list[tuple[Any, list[Any]]] = []
         self._lazies: list[StoredLazy] = []
@@ -165,39 +143,14 @@ class _Encoder:
         )
 
     def finish(self, root: int) -> Encoded:
-        manifest, items = Manifest(root, self.nodes, []), []
-        indices, described = list(self._arrays), list(self._arrays.values())
-        storings = sharing.plan(described)
-        for number, storing in enumerate(storings):
-            for position, view in storing.views.items():
-                self.nodes[indices[position]] = msgspec.structs.replace(
-                    described[position].node, stored=number, view=view
-                )
-        visits = list(paths.walk(self.nodes, root))
-        names = {index: name for name, index in reversed(paths.tensor_names(self.nodes, visits).items())}
-        for storing in storings:
-            name = names[indices[min(storing.views) if storing.owner is None else storing.owner]]
-            if isinstance(storing.content, MadeArray):
-                storing.content.who = f"the Lazy at {place(name)}"
-            manifest.tensors.append(storing.stored)
-            items.append(Item(name, "span" if storing.owner is None else "tensor", storing.content))
-        blob_names = paths.Names()
-        blob_paths = {visit.node: visit.path for visit in reversed(visits) if visit.node in self._blobs}
-        for index, (stored, content) in self._blobs.items():
-            blob = self.nodes[index]
-            assert type(blob) is Blob
-            blob.stored = len(items)
-            manifest.tensors.append(stored)
-            items.append(Item(blob_names.take(blob_paths.get(index, "")), "blob", content))
-        for stored in manifest.tensors:
-            stored.pieces.append(Piece(""))
-        manifest.optimizers = self._describe_optimizers()
+        encoded = with_contents(Manifest(root, self.nodes, []), self._arrays, self._large)
+        encoded.manifest.optimizers = self._describe_optimizers()
         keys = paths.Names()
-        for visit in visits if self._per_rank else ():
+        for visit in list(paths.walk(self.nodes, root)) if self._per_rank else ():
             if visit.node in self._per_rank:
                 self.own[key := keys.take(visit.path)] = self._per_rank.pop(visit.node)
                 self.nodes[visit.node] = Composite(PER_RANK, (self._add(key),))
-        return Encoded(manifest, items)
+        return encoded
 
     def _add(self, node: Node) -> int:
         self.nodes.append(node)
@@ -238,16 +191,15 @@ class _Encoder:
         return index
 
     def _blob(self, value: Any) -> int | None:
-        found = blobs.content_of(value)
+        found = blobs.large(value)
         if found is None:
             return None
-        dtype, content = found
         if type(value) is tuple:
-            key = (tuple, dtype, content.digest())
+            key = (tuple, found.stored.dtype, found.content.digest())
             if self._by_value.setdefault(key, len(self.nodes)) < len(self.nodes):
                 return self._by_value[key]
-        index = self._add(Blob(type(value).__name__, 0))
-        self._blobs[index] = (Stored(dtype.name, (content.nbytes // dtype.itemsize,), []), content)
+        index = self._add(None)
+        self._large[index] = found
         return index
 
     def _state_dict(self, owner: Any) -> Any:

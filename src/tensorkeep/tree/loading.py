@@ -4,8 +4,7 @@ Tensors that shared memory get one block again, of only the bytes that the chose
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 
 from tensorkeep import arrays, dtypes, memory, strides
 from tensorkeep.arrays.base import Adapter, Block, ImmutableAdapter, Region
-from tensorkeep.arrays.cast import caster
 from tensorkeep.dtypes import DType
 from tensorkeep.errors import LimitError, MismatchError, UnsupportedError, quote, tensor_at
 from tensorkeep.format.manifest import Blob, Tensor, View, malformed
@@ -23,10 +21,10 @@ from tensorkeep.memory import Bytes
 from tensorkeep.stores.base import Reader
 from tensorkeep.transfer import gather, reads
 from tensorkeep.transfer.progress import Meter
-from tensorkeep.transfer.shards import Joined
 from tensorkeep.transfer.source import Extent, Source
-from tensorkeep.tree import blobs, uploads
-from tensorkeep.tree.uploads import Part, Upload
+from tensorkeep.tree import blobs
+from tensorkeep.tree.reading import Reading
+from tensorkeep.tree.uploads import Upload
 
 # A view that its framework cannot express is copied. These keep a small file from claiming vast copies.
 _SPARE_FOR_COPIES = 64 << 20
@@ -48,17 +46,12 @@ class _User(NamedTuple):
     want: Want
 
 
-class Loading:
+class Loading(Reading):
     def __init__(self, source: Source, *, verify: bool | None = None, mmap: bool = False, pinned: bool = False) -> None:
         """With `verify=None`, what is read is checked and what is mapped is not."""
-        self._source = source
-        self._verify = verify
+        super().__init__(source, verify=verify, pinned=pinned)
         self._mmap = mmap
-        self._pinned = pinned
-        self._uploads: list[Upload] = []
         self._groups: dict[tuple[int, DType | None, Any], list[_User]] = {}
-        self._reads: list[reads.Read] = []
-        self._finishers: list[Callable[[], object]] = []
         self._values: dict[int, Any] = {}
         self._spare = _SPARE_FOR_COPIES
         self._mappings: dict[Reader, Bytes | None] = {}
@@ -108,55 +101,13 @@ class Loading:
             self.into(node.stored, view, _elements(block.data, whole), want.cast)
         self._finishers.append(partial(self._hand_out, block, [(_User(key, node, want), whole)], own=True))
 
-    def into(self, stored: int, view: View, target: NDArray[Any], cast: DType | None) -> None:
-        """A view's elements, into raw elements that exist already."""
-        extents = self._source.extents(stored)
-        dtype = dtypes.lookup(view.dtype)
-        convert = caster(dtype, cast, extents[0].path) if cast else None
-        straddles = convert and gather.unit_of(view) != dtype.itemsize
-        if not straddles and gather.can_gather(extents, view):
-            self._reads += gather.gather(extents, view, target, convert)
-            return
-        # All that it reaches is read first.
-        low, high = _bounds(view)
-        with self._allocating(extents):
-            data = np.empty(high - low, np.uint8)
-        self._reads += gather.gather_range(extents, low, data)
-        values = strides.elements(data, view.offset - low, view.shape, view.strides, dtype.itemsize)
-        self._finishers.append(partial(convert or np.copyto, target, values))
-
-    def onto(self, upload: Upload) -> None:
-        """A view's elements, into a tensor whose memory the host cannot write."""
-        if not getattr(upload.tensor, "is_meta", False):
-            self._uploads.append(upload)
-
     def run(self, meter: Meter | None = None) -> dict[int, Any]:
+        """Returns the values by their keys."""
         while self._groups:
             (stored, _, _), users = self._groups.popitem()
             self._plan(stored, users)
-        # A file object is read once, in order, and so takes one window for all.
-        planned = list(uploads.batches(self._uploads, uploads.WINDOW if self._source.reader.parallel else None))
-        if not planned:
-            self._transfer(meter)
-            return self._values
-        meter = meter or Meter()
-        meter.expect(sum(batch[-1].stop for batch in planned[1:]))
-
-        def read(batch: list[Part], window: Bytes) -> None:
-            for part in batch:
-                self.into(part.upload.stored, part.view, part.target(window), part.upload.cast)
-            self._transfer(meter if batch is planned[0] else None)
-            meter.advance(0 if batch is planned[0] else batch[-1].stop)
-
-        uploads.run(planned, read, {} if self._pinned else None)
+        self.read(meter)
         return self._values
-
-    def _transfer(self, meter: Meter | None) -> None:
-        reads.execute(self._reads, verify=self._verify is None or bool(self._verify), meter=meter)
-        self._reads.clear()
-        self._finishers.reverse()
-        while self._finishers:  # each lets go of its staging memory before the next one runs
-            self._finishers.pop()()
 
     def _plan(self, number: int, users: list[_User]) -> None:
         stored = self._source.manifest.tensors[number]
@@ -237,7 +188,7 @@ class Loading:
         self.copy(user.key, user.node, view, user.want)
 
     def _spend(self, user: _User, view: View) -> None:
-        self._spare -= math.prod(view.shape) * _itemsize(view)
+        self._spare -= math.prod(view.shape) * view.itemsize
         if self._spare < 0:
             raise LimitError(
                 f"the views of {tensor_at(self._source.extents(user.node.stored)[0].path)} would have to be "
@@ -262,27 +213,27 @@ class Loading:
         extents, want = self._source.extents(number), sharers[0][0].want
         for user, view in sharers:
             check_dtype(extents, user.want.adapter, want.cast or dtypes.lookup(view.dtype))
-        ranges = [_bounds(view) for _, view in sharers]
+        ranges = [view.bounds() for _, view in sharers]
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         # Start where the widest elements come out aligned, as torch needs them.
-        widest = max((view for _, view in sharers), key=_itemsize)
-        lead = (low - widest.offset) % math.gcd(_itemsize(widest), 16)
+        widest = max((view for _, view in sharers), key=lambda view: view.itemsize)
+        lead = (low - widest.offset) % math.gcd(widest.itemsize, 16)
         moved = [
             (user, _cast_view(View(view.dtype, view.shape, view.strides, view.offset - low + lead), want.cast))
             for user, view in sharers
         ]
         mapping = self._mapping(number, want)
-        aligned = (extents[0].offset + widest.offset) % math.gcd(_itemsize(widest), 16) == 0
+        aligned = (extents[0].offset + widest.offset) % math.gcd(widest.itemsize, 16) == 0
         if mapping is not None and aligned and not any(user.node.big_endian for user, _ in sharers):
             block = Block(mapping[extents[0].offset + low - lead : extents[0].offset + high])
             self._reads += reads.cut(extents[0], low, high) if self._verify else ()
         else:
             # NumPy's arrays must not lie in memory that torch could resize under them.
             host = min((user.want for user, _ in sharers), key=lambda want: want.adapter.name != "numpy")
-            count = (high - low) // _itemsize(widest) if want.cast else 0
+            count = (high - low) // widest.itemsize if want.cast else 0
             size = count * want.cast.itemsize if want.cast else lead + high - low
             block = self._allocate(extents, host, dtypes.BYTE, (size,), None)
-            flat = View(widest.dtype, (count,), (_itemsize(widest),), low)
+            flat = View(widest.dtype, (count,), (widest.itemsize,), low)
             if want.device is not None:
                 flat = flat if want.cast else View("uint8", (high - low,), (1,), low)
                 there = _cast_view(View(flat.dtype, flat.shape, flat.strides, lead), want.cast)
@@ -315,16 +266,6 @@ class Loading:
             block = want.adapter.empty(dtype, shape, steps, want.device)
         memory.prefer_huge_pages(block.data)
         return block
-
-    @contextmanager
-    def _allocating(self, extents: list[Extent]) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError:
-            # Only on a stream, in shards or when compressed has the size not been checked against the bytes present.
-            if self._source.reader.size is not None and not any(e.bounds or isinstance(e, Joined) for e in extents):
-                raise
-            raise LimitError("it declares a tensor that is larger than this machine's memory.") from None
 
     def _mapping(self, number: int, want: Want) -> Bytes | None:
         """The mapped file, if a stored tensor can be used where it lies."""
@@ -364,32 +305,23 @@ def _unmakeable(adapter: Adapter) -> Exception:
     return malformed(f"a tensor that {adapter.name} cannot make")
 
 
-def _itemsize(view: View) -> int:
-    return dtypes.lookup(view.dtype).itemsize
-
-
-def _bounds(view: View) -> tuple[int, int]:
-    low, high = strides.reach(view.shape, view.strides, _itemsize(view))
-    return view.offset + low, view.offset + high
-
-
 def _has_gaps(view: View) -> bool:
-    low, high = _bounds(view)
-    return high - low > math.prod(view.shape) * _itemsize(view)
+    low, high = view.bounds()
+    return high - low > math.prod(view.shape) * view.itemsize
 
 
 def _elements(data: Bytes, view: View) -> NDArray[Any]:
-    return strides.elements(data, view.offset, view.shape, view.strides, _itemsize(view))
+    return strides.elements(data, view.offset, view.shape, view.strides, view.itemsize)
 
 
 def _survives_cast(view: View, whole: View, want: Want) -> bool:
     """Whether casting the stored tensor casts the view's elements, so that it can stay a view."""
     steps = (view.offset, *map(abs, view.strides))
-    return not want.cast or (view.dtype == whole.dtype and strides.in_whole_elements(steps, _itemsize(view)))
+    return not want.cast or (view.dtype == whole.dtype and strides.in_whole_elements(steps, view.itemsize))
 
 
 def _cast_view(view: View, cast: DType | None) -> View:
     if cast is None:
         return view
-    offset, *steps = (step // _itemsize(view) * cast.itemsize for step in (view.offset, *view.strides))
+    offset, *steps = (step // view.itemsize * cast.itemsize for step in (view.offset, *view.strides))
     return View(cast.name, view.shape, tuple(steps), offset)

@@ -94,10 +94,8 @@ def _view_of(view: View, box: Box) -> View:
     """A box has single indices, and then one slice."""
     if not box:
         return view
-    *indices, rows = box
+    axis, rows = len(box) - 1, box[-1]
     assert isinstance(rows, slice)
-    offset = sum(at * step for at, step in zip((*indices, rows.start), view.strides, strict=False))  # type: ignore[operator]
-    axis = len(indices)
-    return View(
-        view.dtype, (rows.stop - rows.start, *view.shape[axis + 1 :]), view.strides[axis:], view.offset + offset
-    )
+    corner = (part.start if isinstance(part, slice) else part for part in box)
+    offset = view.offset + sum(at * step for at, step in zip(corner, view.strides, strict=False))
+    return View(view.dtype, (rows.stop - rows.start, *view.shape[axis + 1 :]), view.strides[axis:], offset)
