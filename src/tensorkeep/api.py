@@ -1,10 +1,9 @@
 """The verbs."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorkeep import arguments, restoring
+from tensorkeep import arguments
 from tensorkeep.arrays import cast
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import CorruptError, naming, printable, warn
@@ -22,6 +21,9 @@ from tensorkeep.tree.encode import encode
 from tensorkeep.tree.patterns import Rename, may_reach
 from tensorkeep.tree.permit import Permit
 from tensorkeep.tree.selection import Selection
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -228,6 +230,8 @@ def restore(
         MismatchError: The target does not fit. It lists every difference, and nothing has changed.
         CorruptError: The checkpoint is damaged. It says so if the target may be partly written.
     """
+    from tensorkeep import restoring
+
     permit = Permit(allow, trust=trust)
     target_dtype = None if dtype is None else cast.parse_target(dtype)
     globs = [skip] if isinstance(skip, str) else list(skip)

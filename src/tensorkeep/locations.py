@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO as FileObject
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 
 from tensorkeep import foreign
 from tensorkeep.errors import CorruptError, FormatError, naming
@@ -19,11 +19,13 @@ from tensorkeep.native.folder import MANIFEST
 from tensorkeep.stores import stream, urls
 from tensorkeep.stores.base import IO, Reader, Store
 from tensorkeep.stores.local import LocalStore
-from tensorkeep.stores.remote import Remote
 from tensorkeep.transfer import reads, resend
 from tensorkeep.transfer.prefix import Prefix
 from tensorkeep.transfer.progress import Meter
 from tensorkeep.transfer.source import ReplacedError, Source
+
+if TYPE_CHECKING:
+    from tensorkeep.stores.remote import Remote
 
 Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | FileObject[bytes] | io.IOBase
 
@@ -48,9 +50,11 @@ class Place:
         if isinstance(location, (str, bytes, os.PathLike)):
             self.name = os.fsdecode(location)
             if url := urls.parse(self.name):
+                from tensorkeep.stores import remote
+
                 self.name = url.name(url.key)
                 with naming(self.name):
-                    self._remote = Remote(url, options, to_write=method == "write")
+                    self._remote = remote.Remote(url, options, to_write=method == "write")
         elif isinstance(location, io.TextIOBase):
             raise TypeError("a checkpoint is binary: open the file with 'rb' or 'wb'")
         elif hasattr(location, method) or (method == "read" and hasattr(location, "readinto")):

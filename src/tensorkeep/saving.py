@@ -11,7 +11,6 @@ from tensorkeep.errors import FormatError, naming
 from tensorkeep.groups.meeting import Meeting
 from tensorkeep.locations import FileWriter, Location, Place, StorageOptions
 from tensorkeep.native import commit, plan
-from tensorkeep.ranks.collective import SharedState
 from tensorkeep.stores.base import IO
 from tensorkeep.transfer.progress import Meter, Progress, metering
 from tensorkeep.transfer.snapshot import Staging
@@ -72,6 +71,8 @@ class Save:
             return background.LONE.start(write, self.name, self._place.identity())
 
     def _share(self, meeting: Meeting, state: Any, pinned: bool) -> commit.FolderState:
+        from tensorkeep.ranks.collective import SharedState
+
         if not self._is_path:
             raise ValueError("with group=, a save makes a folder, and so needs the path of one")
         if meeting.rank == 0 and self._place.kind(to_write=True) not in ("folder", "missing"):
