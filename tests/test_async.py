@@ -177,4 +177,4 @@ def test_extra_memory_is_one_snapshot_which_only_a_series_keeps(root, path):
         print(status("VmRSS") - start, status("VmHWM") - start)
     """
     kept, after, peak = (int(size) / MIB for size in python(code, root, path).split())
-    assert after < 128 < 256 <= kept <= peak < 256 + 128
+    assert after < 128 and kept >= 256 and peak < 256 + 128

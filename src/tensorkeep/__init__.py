@@ -3,6 +3,7 @@
 Only the names in `__all__` are public. Each is imported when it is first used.
 """
 
+import threading  # noqa: F401  # if an exit handler were the first to import it, exit would await no thread
 from importlib import import_module
 from typing import TYPE_CHECKING
 

@@ -180,7 +180,7 @@ class Place:
         store = self.folder()
         if self._remote and self._remote.is_web:  # with no listing, only ours can be found
             return reader.open_folder(self.name, store)
-        if format == "tensorkeep" or (format is None and reader.is_ours(store)):
+        if format == "tensorkeep" or (format is None and _is_ours_alone(store)):
             return reader.open_folder(self.name, store)
         if source := foreign.open_folder(self.name, store, format, _open_shard):
             return source
@@ -219,6 +219,20 @@ class Place:
         # In a download cache, every file of the folder is a link of its own to somewhere else.
         manifest = self.name if os.path.basename(self.name) == MANIFEST else os.path.realpath(self.name)
         return LocalStore(os.path.realpath(os.path.dirname(manifest)), self._mode)
+
+
+def _is_ours_alone(store: Store) -> bool:
+    """A stock DCP save into a folder of ours leaves our manifest, which must not pass for what it saved."""
+    names = store.names()
+    if MANIFEST in names and any(name.endswith(".distcp") for name in names):
+        from tensorkeep.foreign import dcp
+
+        if dcp.has_index(store, set(names)):
+            raise FormatError(
+                "this folder holds a stock DCP checkpoint beside a tensorkeep one. "
+                f"Remove {MANIFEST} to load the former, or .metadata to load the latter."
+            )
+    return reader.is_ours(store, names)
 
 
 def _write_object(store: Store, name: str, file: resend.Writable, meter: Meter) -> None:

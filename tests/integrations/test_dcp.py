@@ -190,6 +190,8 @@ def test_a_folder_with_both_kinds_of_checkpoint_is_refused(path):
     dcp.save({"step": 2}, checkpoint_id=path)
     with pytest.raises(tk.FormatError, match="beside a tensorkeep one"):
         load({"step": 0}, path)
+    with pytest.raises(tk.FormatError, match="beside a tensorkeep one"):
+        tk.load(path)
 
 
 def test_a_wrapper_subclass_is_filled_through_its_own_copy(path):

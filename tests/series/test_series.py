@@ -251,3 +251,15 @@ def test_a_slip_is_refused_before_anything_is_written(root, call):
     with pytest.raises((TypeError, ValueError), match="must"):
         call(root)
     assert not root.exists()
+
+
+def test_a_forked_worker_still_ends_on_its_signal(root):
+    code = """
+        import os, signal, sys, tensorkeep as tk
+        with tk.Series(sys.argv[1], signals=[signal.SIGTERM]) as run:
+            if not (worker := os.fork()):
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]), run.stop_requested())
+    """
+    assert python(code, root) == "-15 False\n"

@@ -7,6 +7,7 @@ import os
 import stat
 import tempfile
 
+import machine
 import numpy as np
 import pytest
 import torch
@@ -107,6 +108,9 @@ def test_a_save_is_direct_and_a_load_is_direct_only_where_the_file_is_not_cached
         file.read(32 << 20)
         assert 0.3 < direct_share() < 0.7
         file.read()
+        assert direct_share() == 0
+        machine.evict(path)
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")  # ranks of one machine share the cache
         assert direct_share() == 0
 
 

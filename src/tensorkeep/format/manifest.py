@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from tensorkeep import dtypes
 from tensorkeep.errors import CorruptError, LimitError
 from tensorkeep.format import limits
+from tensorkeep.strides import Box as Index
 from tensorkeep.strides import c_strides, reach
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=limits.SIZE)]
@@ -76,6 +77,16 @@ class View(Struct, array_like=True, frozen=True, gc=False):
         """The range of the stored tensor's bytes that it touches."""
         low, high = reach(self.shape, self.strides, self.itemsize)
         return self.offset + low, self.offset + high
+
+    def part(self, box: Index) -> "View":
+        """Of a box as `strides.boxes` gives them: single indices, and then one slice."""
+        if not box:
+            return self
+        axis, rows = len(box) - 1, box[-1]
+        assert isinstance(rows, slice)
+        corner = (at.start if isinstance(at, slice) else at for at in box)
+        offset = self.offset + sum(at * step for at, step in zip(corner, self.strides, strict=False))
+        return View(self.dtype, (rows.stop - rows.start, *self.shape[axis + 1 :]), self.strides[axis:], offset)
 
 
 class Tensor(_Row, tag="tensor"):

@@ -61,7 +61,7 @@ class Ranks:
         if type(root) is not Composite or own.ranks or any(type(own.nodes[key]) is not str for key in root.keys):
             raise malformed("a rank's own values are not a dict")
         values = {str(own.nodes[key]): value + first_node for key, value in zip(root.keys, root.values, strict=True)}
-        onto.nodes += [_moved(node, first_node, first_stored) for node in own.nodes]
+        onto.nodes += [shifted(node, first_node, first_stored) for node in own.nodes]
         for stored in own.tensors:
             stored.pieces = [Piece(piece.entry, files[piece.file], piece.start) for piece in stored.pieces]
         onto.tensors += own.tensors
@@ -101,7 +101,7 @@ class Ranks:
             for role in roles:
                 if (entry := paths.reserved_name(role, name, bool(header.packings))) in header.entries:
                     extent = index.extent_of(reader, header, entry)
-                    extent.file = self._files.name(number)
+                    extent.file, extent.is_shard = self._files.name(number), True
                     return extent
         raise damage
 
@@ -119,7 +119,7 @@ def redirect(manifest: Manifest, moves: dict[int, int]) -> None:
             manifest.nodes[at] = msgspec.structs.replace(node, **parts)
 
 
-def _moved(node: Node, nodes: int, tensors: int) -> Node:
+def shifted(node: Node, nodes: int, tensors: int) -> Node:
     if isinstance(node, (Tensor, Blob)):
         node.stored += tensors
     elif type(node) is Composite:

@@ -122,8 +122,8 @@ def _raise(error: CorruptError) -> None:
     raise error
 
 
-def is_ours(store: Store) -> bool:
-    return any(name == MANIFEST or folder.token_of(store, name) for name in store.names())
+def is_ours(store: Store, names: list[str]) -> bool:
+    return any(name == MANIFEST or folder.token_of(store, name) for name in names)
 
 
 def open_folder(name: str, store: Store) -> NativeSource:

@@ -29,7 +29,7 @@ def read(
         narrow(opened, meeting)
         if meeting.size == 1:
             return use(opened, meeting)
-        meeting.agree("a load's start", lambda: Message(opened.identity.encode()), _refuse_other_checkpoints)
+        meeting.agree("a load's start", lambda: Message(opened.identity.encode()), refuse_other_checkpoints)
         try:
             return use(opened, meeting)
         except ReplacedError as error:  # one rank cannot start again alone
@@ -52,7 +52,7 @@ def pooled(meeting: Meeting, lines: list[str]) -> list[str]:
     return msgspec.msgpack.decode(decision, type=list[str])
 
 
-def _refuse_other_checkpoints(said: list[Message]) -> None:
+def refuse_other_checkpoints(said: list[Message]) -> None:
     if other := next((rank for rank, message in enumerate(said) if message != said[0]), None):
         raise MismatchError(
             f"rank 0 and rank {other} have opened different checkpoints. They were given different paths, do not "

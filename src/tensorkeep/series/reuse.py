@@ -27,6 +27,7 @@ _WORTH_A_FILE = 64 << 10
 # finds most of what is frozen in files that hold nothing else.
 _SPREAD_FROM = 16 << 20
 _SPREAD_FILES = 64
+_DISTANT_SPREAD_FILES = 16  # there, each file takes several requests in a row
 
 
 class _Known(NamedTuple):
@@ -56,10 +57,10 @@ class _Linked(FilePlan):
 
 
 class Reuse:
-    def __init__(self, compress: bool, rank: int, ranks: int) -> None:
+    def __init__(self, compress: bool, rank: int, ranks: int, distant: bool) -> None:
         self._compress = compress
         self._rank = rank
-        self._spread_files = max(1, _SPREAD_FILES // ranks)
+        self._spread_files = max(1, (_DISTANT_SPREAD_FILES if distant else _SPREAD_FILES) // ranks)
         self._known: list[_Known] = []
 
     def __bool__(self) -> bool:

@@ -37,7 +37,7 @@ class Writer:
         self._steps = steps
         self._retention = retention
         self._compress = compress
-        self._reuse = Reuse(compress, group.rank, group.size) if reuse else None
+        self._reuse = Reuse(compress, group.rank, group.size, steps.root.distant) if reuse else None
         self._claim: Claim | None = None
         self._records: dict[int, Record] = {}
         self._damaged: set[int] = set()

@@ -41,7 +41,8 @@ class Reader(ABC):
         """Whether a range seems to be in memory already. None if nobody can tell."""
         return None
 
-    def prefers_direct(self, offset: int, size: int) -> bool:
+    def prefers_direct(self, offset: int, size: int, *, shared: bool = False) -> bool:
+        """`shared` says that other processes of this machine are likely to read the same bytes."""
         return False
 
     def map(self) -> Bytes | None:

@@ -60,10 +60,10 @@ class LocalReader(Reader):
         share = memory.resident_share(probe[start : start + min(size, _SAMPLE)])
         return None if share is None else share >= 0.5
 
-    def prefers_direct(self, offset: int, size: int) -> bool:
+    def prefers_direct(self, offset: int, size: int, *, shared: bool = False) -> bool:
         if self._mode == "buffered" or not system.O_DIRECT:
             return False
-        if self._mode == "auto" and (size < _DIRECT_FROM or self.is_cached(offset, size) is not False):
+        if self._mode == "auto" and (shared or size < _DIRECT_FROM or self.is_cached(offset, size) is not False):
             return False
         with self._lock:
             return self._open_direct()

@@ -32,11 +32,11 @@ class Reopening(Reader):
         if self._kept:
             self._kept.forget()
 
-    def prefers_direct(self, offset: int, size: int) -> bool:
+    def prefers_direct(self, offset: int, size: int, *, shared: bool = False) -> bool:
         if self._kept:
             return False
         with closing(self._open()) as reader:
-            return reader.prefers_direct(offset, size)
+            return reader.prefers_direct(offset, size, shared=shared)
 
     def map(self) -> Bytes | None:
         if self._kept:

@@ -128,6 +128,7 @@ class _Transfer:
         self._on_damage = on_damage
         self._crcs: dict[Extent, dict[int, int]] = {}  # of the chunks of extents whose CRC has yet to pass
         self._largest_packed = 0
+        self._has_neighbours = workers.ranks_here() > 1
         self._requests = self._merge(reads)
         self._codec = Codec() if self._largest_packed else None
         self._scratch = workers.Buffers(self._largest_packed)
@@ -223,8 +224,8 @@ class _Transfer:
 
     def _fetch(self, request: _Request) -> tuple[int, list[CorruptError]]:
         reader, start, size = request.reader, request.start, request.stop - request.start
-        direct = reader.prefers_direct(start, size)
         first, sink = request.fetches[0], request.fetches[0].read.sink
+        direct = reader.prefers_direct(start, size, shared=self._has_neighbours and not first.read.extent.is_shard)
         if len(request.fetches) == 1 and isinstance(sink, np.ndarray) and len(sink) == first.stop - first.start:
             if first.start == 0 or first.stop == first.read.extent.size:
                 memory.prefault(sink)  # huge pages rarely cover the two ends of a tensor

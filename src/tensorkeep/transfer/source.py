@@ -24,6 +24,7 @@ class Extent:
     digests: bytes | None  # of its chunks, in a format that has them
     start: int = 0
     file: str = ""  # for messages, in a folder
+    is_shard: bool = False
     crc: Crc | None = None  # in a format that has one for all of it instead
     bounds: list[int] | None = None  # if it is compressed: where its chunks start and end, from `offset`
 

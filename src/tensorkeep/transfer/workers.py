@@ -30,16 +30,16 @@ def cores() -> int:
     """This process's share: of those that it may run on, within its container's quota, and beside the other ranks."""
     present = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present
-    shared = min(present, _quota() or present) / _ranks_here()
+    shared = min(present, _quota() or present) / ranks_here()
     return max(1, min(allowed, math.ceil(shared)))
 
 
 def for_disk(fewest: int, most: int) -> int:
     """Threads that spend their time waiting. A machine needs `fewest`, and more if it has the cores."""
-    return min(most, max(cores(), 2, fewest // _ranks_here()))
+    return min(most, max(cores(), 2, fewest // ranks_here()))
 
 
-def _ranks_here() -> int:
+def ranks_here() -> int:
     counts = (os.environ.get(name, "").partition("(")[0] for name in _SET_BY_LAUNCHERS)
     return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
 

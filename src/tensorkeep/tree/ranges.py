@@ -26,7 +26,7 @@ def read_into(source: Source, stored: int, view: View, first: int, out: NDArray[
     if in_order(view):
         view = View(view.dtype, (math.prod(view.shape),), (dtypes.lookup(view.dtype).itemsize,), view.offset)
     for box in strides.boxes(view.shape, first, first + len(out)):
-        part = _part(view, box)
+        part = view.part(box)
         count = math.prod(part.shape)
         loading.into(stored, part, out[:count].reshape(part.shape), cast)
         out = out[count:]
@@ -80,13 +80,3 @@ def with_axes(view: View, axes: Sequence[int]) -> View:
 
 def in_order(view: View) -> bool:
     return strides.is_c_order(view.shape, view.strides, dtypes.lookup(view.dtype).itemsize)
-
-
-def _part(view: View, box: strides.Box) -> View:
-    if not box:
-        return view
-    axis, rows = len(box) - 1, box[-1]
-    assert isinstance(rows, slice)
-    corner = (at.start if isinstance(at, slice) else at for at in box)
-    offset = view.offset + sum(at * step for at, step in zip(corner, view.strides, strict=False))
-    return View(view.dtype, (rows.stop - rows.start, *view.shape[axis + 1 :]), view.strides[axis:], offset)

@@ -60,7 +60,7 @@ def batches(uploads: list[Upload], limit: int | None) -> Iterator[list[Part]]:
                 yield batch
                 batch, filled = [], 0
             for box in strides.boxes(upload.view.shape, first, min(count, first + step)):
-                view = _view_of(upload.view, box)
+                view = upload.view.part(box)
                 batch.append(Part(upload, box, view, filled, filled + math.prod(view.shape) * itemsize))
                 filled = batch[-1].stop
             filled = memory.round_up(filled, _LINE)
@@ -88,14 +88,3 @@ def run(planned: list[list[Part]], read: Callable[[list[Part], Bytes], None], fe
                 route = routes[id(upload)]
                 with berth.queueing(route[1], route[0].marks[route[1]]) if route else nullcontext():
                     upload.adapter.upload(upload.tensor, box, window[start:stop], wait=not route)
-
-
-def _view_of(view: View, box: Box) -> View:
-    """A box has single indices, and then one slice."""
-    if not box:
-        return view
-    axis, rows = len(box) - 1, box[-1]
-    assert isinstance(rows, slice)
-    corner = (part.start if isinstance(part, slice) else part for part in box)
-    offset = view.offset + sum(at * step for at, step in zip(corner, view.strides, strict=False))
-    return View(view.dtype, (rows.stop - rows.start, *view.shape[axis + 1 :]), view.strides[axis:], offset)

@@ -51,7 +51,7 @@ def _text(node: Any) -> str:
 
 def _append(manifest: Manifest, other: Manifest) -> dict[str, int]:
     first, top = len(manifest.nodes), _top(other)
-    manifest.nodes += [ranked._moved(node, first, len(manifest.tensors)) for node in other.nodes]
+    manifest.nodes += [ranked.shifted(node, first, len(manifest.tensors)) for node in other.nodes]
     manifest.tensors += other.tensors
     return {key: first + node for key, node in top.items()}
 

@@ -14,8 +14,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from tensorkeep.errors import FormatError, MismatchError, UnsupportedError, naming, printable, quote, warn
-from tensorkeep.foreign.dcp import has_index
+from tensorkeep.errors import MismatchError, UnsupportedError, naming, printable, quote, warn
 from tensorkeep.format.manifest import malformed
 from tensorkeep.integrations.dcp import keys, saved
 from tensorkeep.integrations.dcp.folder import Folder
@@ -24,8 +23,7 @@ from tensorkeep.integrations.dcp.planner import LoadPlanner, Values, empty_dicts
 from tensorkeep.integrations.dcp.saved import Allowed, Part, Saved
 from tensorkeep.integrations.torch import stock
 from tensorkeep.locations import StorageOptions
-from tensorkeep.native.folder import MANIFEST
-from tensorkeep.stores.base import IO, Store
+from tensorkeep.stores.base import IO
 
 
 class Reader(Folder, dcp.StorageReader):
@@ -95,8 +93,6 @@ class _Open:
         self.rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         with naming(self.name), ExitStack() as opened:
             source = opened.enter_context(closing(place.open(None, hold=True)))
-            if source.format == "tensorkeep" and os.path.isdir(place.name):
-                _refuse_two(place.folder())
             source.narrow(lambda path: source.ranks == size, self.rank)
             self.saved = Saved(source)
             self.keys = Keys(self.saved)
@@ -165,14 +161,6 @@ class _Open:
                     "tensorkeep.integrations.dcp.load, or use torch.distributed.checkpoint.state_dict.get_state_dict."
                 )
             warn(f"{printable(self.name)}: {problem} tensorkeep.restore would fill it.")
-
-
-def _refuse_two(store: Store) -> None:
-    if has_index(store, set(store.names())):
-        raise FormatError(
-            f"this folder holds a stock DCP checkpoint beside a tensorkeep one. Remove {MANIFEST} to load the former, "
-            "or .metadata to load the latter."
-        )
 
 
 def _inherits(planner: Any, method: str) -> bool:

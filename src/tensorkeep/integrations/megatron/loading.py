@@ -18,7 +18,7 @@ from tensorkeep.groups.meeting import Meeting, Message
 from tensorkeep.integrations.dcp import saved as reading
 from tensorkeep.integrations.dcp.saved import Allowed, Part, Saved
 from tensorkeep.integrations.megatron import common, layout
-from tensorkeep.ranks.reading import _refuse_other_checkpoints
+from tensorkeep.ranks.reading import refuse_other_checkpoints
 from tensorkeep.stores.base import IO
 
 _MOST_LISTED = 20
@@ -46,7 +46,7 @@ class LoadStrategy(TorchDistLoadShardedStrategy):  # type: ignore[misc]
             common.check(saved, checkpoint_dir)
             match = _Match(saved, list(nested_values(sharded_state_dict)), strict=self._strict)
             values, fills = saved.values(match.objects, self._allowed), saved.plan(match.parts)
-            meeting.agree("a load's match", lambda: Message(saved.source.identity.encode()), _refuse_other_checkpoints)
+            meeting.agree("a load's match", lambda: Message(saved.source.identity.encode()), refuse_other_checkpoints)
             for tensor in match.padded:
                 tensor.zero_()
             reading.fill(fills)
