@@ -11,7 +11,7 @@ AZURITE := azurite@3.37.0
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint wheel servers
+test: lint docs wheel servers
 	$(BIN)/pytest
 
 lint: $(READY)
