@@ -34,9 +34,8 @@ def patch(*, strict: bool = True, allow: Iterable[Any] = (), trust: bool = False
 
     Its training loop makes its own strategies, so this is the way to reach them.
 
-    Args:
-        strict, allow, trust: Those of `LoadStrategy`.
-        options: Those of `SaveStrategy`, and so `io` too.
+    `strict`, `allow` and `trust` are those of `LoadStrategy`. The `options` are those of `SaveStrategy`,
+    and so `io` too.
     """
     saver = SaveStrategy(**options)
     loader = LoadStrategy(strict=strict, allow=allow, trust=trust, io=options.get("io", "auto"))
