@@ -42,15 +42,23 @@ fuzz: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz_formats --cases $$(($(CASES) / 10)) --seed $(SEED)
 	PYTHONPATH=tests $(BIN)/python -m support.fuzz_command --cases $$(($(CASES) / 10)) --seed $(SEED)
 
-bench: $(READY)
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/growth.py
+BENCH := PYTHONPATH=.venv/peers:tests $(BIN)/python benchmarks
+bench: .venv/peers/ready
+	$(BENCH)/speed.py --chart docs/speed.svg
+	$(BENCH)/speed.py --folder /dev/shm
+	$(BENCH)/speed.py --small 50000
+	$(BENCH)/compression.py --folder /dev/shm
+	for name in extremes pause jax_speed two_ranks planning foreign inspecting dropin growth; do $(BENCH)/$$name.py || exit; done
 
-# s3fs needs an older boto3 than the tests have, so the peers get a folder of their own.
-bench-remote: servers
-	$(BIN)/pip install --quiet --upgrade --target .venv/peers s3fs boto3
-	$(BIN)/pip install --quiet --upgrade --target .venv/peers --no-deps humanize runai-model-streamer runai-model-streamer-s3
-	PYTHONPATH=.venv/peers:tests $(BIN)/python benchmarks/remote.py
+bench-remote: .venv/peers/ready servers
+	$(BENCH)/remote.py
+
+# The peers that no test needs get a folder of their own, since s3fs needs an older boto3 than the tests have.
+.venv/peers/ready: $(READY)
+	$(BIN)/pip install --quiet --upgrade --target $(@D) s3fs boto3
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps \
+		fastsafetensors humanize runai-model-streamer runai-model-streamer-s3 zipnn
+	touch $@
 
 # The tests start these on loopback: MinIO for S3, and Azurite, which runs on Node.js, for Azure.
 servers: export PATH := $(abspath $(SERVERS)/minio/bin):$(abspath $(SERVERS)/node/bin):$(PATH)

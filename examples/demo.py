@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
@@ -57,6 +58,7 @@ def pretrained(name):
 
 
 def seconds(function, *args):
+    np.ones(2 << 30, np.uint8)  # a virtual machine gives idle memory away, and is slow to get it back
     start = time.perf_counter()
     kept = function(*args)  # freeing it is not part of the work
     elapsed = time.perf_counter() - start

@@ -1,3 +1,5 @@
+import pytest
+
 from support.process import python
 
 
@@ -19,3 +21,24 @@ def test_the_first_use_may_be_in_an_exit_handler(path):
         atexit.register(lambda: (tk.save_async([1], sys.argv[1]), print(tk.load(sys.argv[1]))))
     """
     assert python(code, path) == "[1]\n"
+
+
+@pytest.mark.parametrize(
+    ("library", "old", "use"),
+    [
+        ("jax", "0.6.2", "tk.save(jax.numpy.ones(1), sys.argv[1])"),
+        ("onnxscript", "0.5.0", "import tensorkeep.integrations.onnx"),
+        ("transformers", "5.0.0rc1", "type('Mine', (integration.TensorkeepMixin, transformers.Trainer), {})"),
+    ],
+)
+def test_a_release_that_is_known_to_go_wrong_is_refused_by_name(path, library, old, use):
+    code = f"""
+        import sys, pytest, tensorkeep as tk, {library}
+        if "{library}" == "transformers":
+            from tensorkeep.integrations import transformers as integration
+            transformers = integration.trainer.transformers
+        {library}.__version__ = "{old}"
+        with pytest.raises(tk.UnsupportedError, match="needs {library} .* or later, and {old} is installed"):
+            {use}
+    """
+    python(code, path)

@@ -1,10 +1,11 @@
 """The errors and the warning. Each holds one message and nothing else, so that it pickles."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
 
 _QUOTED_CHARACTERS = 300
 
@@ -76,6 +77,15 @@ def naming(file: str) -> Iterator[None]:
 def missing_extra(library: str, extra: str) -> str:
     """What to tell someone who lacks an optional library."""
     return f"this needs {library}, which is not installed. In tensorkeep's source folder: pip install '.[{extra}]'"
+
+
+def require_release(library: ModuleType, *least: int) -> None:
+    """An extra's bounds do not bind a library that was there before, and an older one may go wrong in silence."""
+    if tuple(map(int, re.findall(r"[0-9]+", library.__version__)[: len(least)])) < least:
+        wanted = ".".join(map(str, least))
+        raise UnsupportedError(
+            f"this needs {library.__name__} {wanted} or later, and {library.__version__} is installed."
+        )
 
 
 def warn(message: str) -> None:

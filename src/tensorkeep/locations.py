@@ -62,7 +62,8 @@ class Place:
             name = getattr(location, "name", None)
             self.name = name if isinstance(name, str) and name else f"<{type(location).__name__}>"
         else:
-            hint = " The state comes first, then the destination." if method == "write" else ""
+            is_swapped = method == "write" or isinstance(location, Mapping)
+            hint = " The state comes first, then the path." if is_swapped else ""
             raise TypeError(f"expected a path or a binary file object, not {type(location).__name__}.{hint}")
 
     def open(self, format: str | None, *, hold: bool) -> Source:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.arrays.base import Adapter
-from tensorkeep.errors import FormatError, UnsupportedError, quote
+from tensorkeep.errors import FormatError, UnsupportedError, quote, require_release
 
 FRAMEWORKS = ("numpy", "torch", "jax")
 
@@ -20,12 +20,14 @@ def adapter(framework: str) -> Adapter:
             f'this release has no adapter for the framework {quote(framework)}. Load with framework="numpy".'
         )
     try:
-        importlib.import_module(framework)
+        library = importlib.import_module(framework)
     except ModuleNotFoundError as error:
         raise UnsupportedError(
             f'this needs {framework}, which is not installed. Load with framework="numpy", or install '
             f"tensorkeep's extra of that name: pip install '.[{framework}]' in its source folder."
         ) from error
+    if framework == "jax":
+        require_release(library, 0, 10)
     found: Adapter = importlib.import_module(f"{__name__}.{framework}_adapter").ADAPTER
     return found
 

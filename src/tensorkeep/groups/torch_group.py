@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tensorkeep.errors import require_release
 from tensorkeep.groups.base import Group
 
 _KEYS_AT_ONCE = 256
@@ -16,6 +17,7 @@ _boards: "weakref.WeakKeyDictionary[Any, _Board]" = weakref.WeakKeyDictionary() 
 
 class TorchGroup(Group):
     def __init__(self, group: Any) -> None:
+        require_release(torch, 2, 10)
         self._group = group
         self.rank, self.size = group.rank(), group.size()
         self._device = torch.device(dist.distributed_c10d._get_object_coll_device(group))

@@ -4,12 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tensorkeep.errors import missing_extra, naming
+from tensorkeep.errors import missing_extra, naming, require_release
 from tensorkeep.locations import StorageOptions
 from tensorkeep.transfer.progress import Progress, metering
 from tensorkeep.tree.patterns import Rename
 
 try:
+    import onnx_ir
+    import onnxscript
+
     from tensorkeep.integrations.onnx import exported, matching, tracing
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(missing_extra(str(error.name), "onnx"), name=error.name) from error
@@ -18,6 +21,10 @@ from tensorkeep.integrations.onnx.weights import Weights
 from tensorkeep.integrations.onnx.writing import Destination
 
 __all__ = ["attach", "export"]
+
+# Older ones leave no trace of an optimizer that has folded weights.
+require_release(onnx_ir, 1, 2)
+require_release(onnxscript, 0, 7)
 
 
 def export(

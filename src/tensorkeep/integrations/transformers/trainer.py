@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from transformers import Trainer  # isort: skip  # first, so that its absence is the one reported
+import transformers  # isort: skip  # first, so that its absence is the one reported
 from accelerate.utils import gather_object
 
-from tensorkeep.errors import CorruptError, printable, quote, warn
+from tensorkeep.errors import CorruptError, printable, quote, require_release, warn
 from tensorkeep.integrations.transformers import reloading, seals
 from tensorkeep.integrations.transformers.folders import Run
 
@@ -34,7 +34,8 @@ class TensorkeepMixin:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if Trainer in cls.__mro__[: cls.__mro__.index(TensorkeepMixin)]:
+        require_release(transformers, 5, 27)  # under 5.0, a resumed run got other weights
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TensorkeepMixin)]:
             raise TypeError(f"TensorkeepMixin has no effect after Trainer: put it first among {cls.__name__}'s bases")
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **options: Any) -> Any:
