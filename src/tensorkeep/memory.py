@@ -75,14 +75,19 @@ def aligned(size: int) -> Bytes:
     """An untouched buffer that direct I/O accepts."""
     # One run of huge pages is also one segment for the disk's controller, not a thousand.
     boundary = _HUGE_PAGE if size >= _HUGE_PAGE else BLOCK
-    if size >= _HUGE_PAGE:  # the allocator would keep it after the call that needed it
-        block = np.frombuffer(mmap.mmap(-1, size + boundary, access=mmap.ACCESS_COPY), np.uint8)
-    else:
-        block = np.empty(size + boundary, np.uint8)
+    block = _mapped(size + boundary) if size >= _HUGE_PAGE else np.empty(size + boundary, np.uint8)
     start = -address(block) % boundary
     buffer = block[start : start + size]
     prefer_huge_pages(buffer)
     return buffer
+
+
+def _mapped(size: int) -> Bytes:
+    """Apart from the allocator, which would keep it after the call that needed it."""
+    try:
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+    except OSError:  # then the allocator has some, or raises MemoryError
+        return np.empty(size, np.uint8)
 
 
 def prefer_huge_pages(fresh: Bytes) -> None:
