@@ -54,9 +54,11 @@ bench-remote: .venv/peers/ready servers
 	$(BENCH)/remote.py
 
 # The peers that no test needs get a folder of their own, since s3fs needs an older boto3 than the tests have.
+# That is the one with its botocore's number: left to find it, pip tries hundreds of releases.
 .venv/peers/ready: $(READY)
-	$(BIN)/pip install --quiet --upgrade --target $(@D) s3fs boto3
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-warn-conflicts s3fs
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps \
+		boto3==$$(PYTHONPATH=$(@D) $(BIN)/python -c 'import botocore; print(botocore.__version__)') \
 		fastsafetensors humanize runai-model-streamer runai-model-streamer-s3 zipnn
 	touch $@
 
