@@ -35,7 +35,7 @@ validation:
   omitted_files: warn
   absolute_links: warn
   unrecognized_links: warn
-  anchors: info
+  anchors: warn
 
 plugins:
   - search
