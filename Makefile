@@ -47,7 +47,7 @@ bench: .venv/peers/ready
 	$(BENCH)/speed.py --chart docs/speed.svg
 	$(BENCH)/speed.py --folder /dev/shm
 	$(BENCH)/speed.py --small 50000
-	$(BENCH)/compression.py --folder /dev/shm
+	$(BENCH)/compressing.py --folder /dev/shm
 	for name in extremes pause jax_speed two_ranks planning foreign inspecting dropin growth; do $(BENCH)/$$name.py || exit; done
 
 bench-remote: .venv/peers/ready servers

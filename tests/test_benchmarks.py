@@ -32,3 +32,9 @@ def test_it_prints_a_table_and_leaves_nothing(tmp_path, script):
 
 def test_the_manifest_of_8192_ranks_with_1000_sharded_tensors_is_under_10_mb():
     assert planning.measure(8192)[0] < 10e6
+
+
+def test_nothing_on_the_import_path_hides_a_standard_module():
+    standard = sys.stdlib_module_names | {"annotationlib", "compression", "profiling"}  # those of Python 3.14 and 3.15
+    ours = {entry.stem for folder in (TESTS, TESTS.parent / "benchmarks") for entry in folder.iterdir()}
+    assert not ours & standard
