@@ -16,8 +16,18 @@ from tensorkeep.arrays import jax_shards
 from support.jax_devices import assert_same_tree, facts, sharding
 from support.process import MIB, python
 
+
+def in_jax_if_possible(values):
+    """The rare dtypes that JAX can hold differ between its releases, and it names some that it cannot."""
+    try:
+        return jax.device_put(values)
+    except (TypeError, RuntimeError):
+        return values
+
+
 NARROW = ["int2", "uint2", "int4", "uint4", "float4_e2m1fn"]
 FLOAT8 = [name for name in dtypes.NAMED if name.startswith("float8") and hasattr(jnp, name)]
+FLOAT8 = [name for name in FLOAT8 if isinstance(in_jax_if_possible(np.zeros(1, name)), jax.Array)]
 USUAL = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float16", "bfloat16", "float32", "complex64"]
 WIDE = ["int64", "uint64", "float64", "complex128"]
 IMPLEMENTATIONS = ["threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg"]
@@ -263,9 +273,10 @@ def test_device_takes_a_device_a_name_or_a_sharding(path):
 def test_other_frameworks_tensors_load_as_jax_arrays(path, mmap):
     w = torch.arange(12.0).reshape(3, 4)
     state = {"w": w, "tie": w.detach(), "column": w[:, 1], "t": w.bfloat16().T, "big": np.arange(3, dtype=">i4")}
-    tk.save({**state, "text": np.array(["a"]), "six": np.ones(2, ml_dtypes.float6_e2m3fn)}, path)
+    rare = {"text": np.array(["a"]), "six": np.arange(64, dtype=np.uint8).view(ml_dtypes.float6_e2m3fn)}
+    tk.save({**state, **rare}, path)
     loaded = tk.load(path, framework="jax", mmap=mmap)
-    assert [type(loaded.pop(key)) for key in ("text", "six")] == [np.ndarray] * 2
+    assert_same_tree({**rare, "six": in_jax_if_possible(rare["six"])}, {key: loaded.pop(key) for key in rare})
     x = jnp.arange(12.0).reshape(3, 4)
     assert_same_tree({"w": x, "tie": x, "column": x[:, 1], "t": x.astype("bfloat16").T, "big": jnp.arange(3)}, loaded)
     assert loaded["w"] is loaded["tie"]
